@@ -1,0 +1,5 @@
+"""`python -m amptune` is the `amptune` command."""
+
+from amptune.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""Arguments and terminal output, nothing else."""
+
+from amptune.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,115 @@
+"""The commands. Each imports its work when it runs, so that `--help` is instant."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from amptune.errors import AmptuneError
+from amptune.formats.files import printable
+from amptune.version import VERSION
+
+app = typer.Typer(
+    help="Find a mixed-precision config that trains as fp32 does.",
+    epilog="Exit status: 0 stable, 1 unstable, 2 bad input or environment, 3 inconclusive, 130 interrupted.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec, such as base.yaml.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print result.json instead of the summary.")]
+
+
+@contextmanager
+def _exit_statuses() -> Iterator[None]:
+    try:
+        yield
+    except (AmptuneError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt:
+        print("interrupted; a search goes on from here when you run it again", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"amptune {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(
+    config: Annotated[str | None, typer.Argument(help="An mmdet or detectron2 config; none for the example.")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write base.yaml.")] = Path(),
+    setup: Annotated[str | None, typer.Option(metavar="FILE:FUNCTION", help="Registers your datasets and keys.")] = None,
+) -> None:
+    """Write a commented base.yaml."""
+    from amptune.examples import write_example
+
+    with _exit_statuses():
+        written = write_example(out)
+        print(printable(f"wrote {written}\nnext: amptune search {written}"))
+
+
+@app.command()
+def search(
+    spec: SpecFile,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The study folder [default: studies/NAME].")] = None,
+    jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Trials to run side by side.")] = 1,
+    replay: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A guard file to cover too.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for a stable config and its fp32 allowlist. Run again, it resumes."""
+    from amptune.cli import output
+    from amptune.cli.live import TerminalProgress
+    from amptune.tuning import api
+
+    with _exit_statuses():
+        with TerminalProgress() as progress:
+            result = api.search(spec, out, jobs=jobs, replay=replay or (), progress=progress)
+        output.print_result(result, api.study_path(result.name, out), as_json)
+    raise typer.Exit(result.exit_status)
+
+
+@app.command()
+def diagnose(
+    spec: SpecFile,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write result.json here.")] = None,
+    replay: Annotated[Path | None, typer.Option(metavar="FILE", help="Judge this step from the guard.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Judge the base config as it is, and explain what is wrong with it."""
+    from amptune.cli import output
+    from amptune.cli.live import TerminalProgress
+    from amptune.tuning import api
+
+    with _exit_statuses():
+        with TerminalProgress() as progress:
+            result = api.diagnose(spec, out, replay=replay, progress=progress)
+        output.print_result(result, None, as_json)
+    raise typer.Exit(result.exit_status)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that cluster jobs are cancelled too
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="amptune")
+    except Exception:  # status 1 would read as a verdict
+        sys.excepthook(*sys.exc_info())
+        sys.exit(2)

@@ -1,0 +1,88 @@
+"""Results on stdout. Users' text goes through `Text`, so it is never read as markup."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from amptune.formats.files import printable
+from amptune.report import wording
+from amptune.study.records import Finding, Result
+
+INDENT = " " * 10
+
+
+def print_result(result: Result, study: Path | None, as_json: bool) -> None:
+    if as_json:
+        print(result.model_dump_json(indent=1))
+        return
+    _line()
+    for finding in result.findings:
+        _finding(finding, several=len({f.precision for f in result.findings}) > 1)
+    if len(result.choices) > 1:
+        _choices(result)
+    _line(Text(result.status.upper(), f"bold {wording.OUTCOME_COLOURS[result.status]}"), f"  {result.name}: {result.summary}")
+    if result.config is not None:
+        share = f"; {result.half_share:.1%} of matrix FLOPs in half precision" if result.config.mode.half else ""
+        _section("config", [wording.settings_line(result.config) + share])
+    if study is not None and result.config is not None:
+        _section("changed", result.changes or ["nothing"])
+    if (edge := result.edge) and result.status == "stable":
+        _section("edge", [f"between {edge.stable:.3g} and {edge.diverged:.3g}; the rate is {edge.margin:.2g} times below"])
+    _section("tested", [wording.tested_line(result), wording.backend_line(result)])
+    _section("untested", result.untested)
+    if study is not None:
+        _section("files", [str(study / name) for name in (*result.files, "report.html")])
+        _section("train", filter(None, [wording.command_line(result, study)]))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for title in header:
+        table.add_column(Text(printable(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell), wording.OUTCOME_COLOURS.get(cell, "")) for cell in row))
+    console = Console(highlight=False)
+    (console if console.is_terminal else Console(highlight=False, width=240)).print(table)
+
+
+def _line(*parts: str | Text) -> None:
+    text = Text.assemble(*(printable(part) if isinstance(part, str) else part for part in parts))
+    Console(highlight=False).print(text, soft_wrap=True)
+
+
+def _section(title: str, lines: Iterable[str]) -> None:
+    for number, line in enumerate(lines):
+        _line(Text(("" if number else title).ljust(len(INDENT)), "bold"), line)
+
+
+def _finding(finding: Finding, several: bool) -> None:
+    warning = finding.severity == "warning"
+    title = Text(printable(f"{'warning: ' * warning}{finding.kind}  ").ljust(len(INDENT)), "bold yellow" if warning else "bold red")
+    _line(title, finding.place, f"  ({finding.precision})" if several and finding.precision else "")
+    for text, style in ((finding.source, "cyan"), (finding.message, ""), (finding.advice, "green" if finding.cured_by else "")):
+        if text:
+            _line(INDENT, Text(printable(text), style))
+    _line()
+
+
+def _choices(result: Result) -> None:
+    def figure(value: float | None, form: str) -> str:
+        return "-" if value is None else format(value, form)
+
+    header = ["best of each precision", "outcome", "regions", "half share", wording.memory_label(result), "samples/s"]
+    rows = [
+        [
+            wording.settings_line(choice.settings),
+            choice.outcome,
+            str(len(choice.settings.fp32)),
+            figure(choice.half_share, ".1%"),
+            figure(choice.peak_memory_gb, ".3g"),
+            figure(choice.samples_per_second, ".4g") if result.backend == "cuda" else "not timed",
+        ]
+        for choice in result.choices
+    ]
+    print_table(header, rows)
+    _line()

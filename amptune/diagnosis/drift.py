@@ -1,0 +1,102 @@
+"""Find where a finite half-precision step parts from its twin, by comparing them operator by operator."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from amptune.diagnosis.tracer import Op, Tracer
+
+VISIBLE = 0.03  # relative error of one result; bf16 rounding alone gives about 0.003
+JUMP = 4.0  # times the error of its inputs
+
+_MOVES = frozenset({"_to_copy", "copy", "clone", "lift_fresh"})  # autocast adds these, so they do not line up
+_CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial gt ge lt le eq ne".split())  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Drift:
+    op: Op
+    error: float
+    cause: Literal["arithmetic", "underflow", "choice", "tie"]
+    twin_peak: float
+
+
+def drifts(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = False) -> list[Drift]:
+    """The operators whose result is much further from the twin's than their inputs were, in order.
+
+    `gradual` is for an error that builds up without a jump: it takes any operator that adds to it.
+    """
+    partners = dict(_keyed(twin.ops))
+    keys = {op: key for key, op in _keyed(half.ops)}
+    info = torch.finfo(dtype)
+    errors: dict[Op, float] = {}
+    found = []
+    for op in half.ops:
+        inherited = max((errors.get(parent, 0.0) for parent in op.parents), default=0.0)
+        partner = partners.get(keys.get(op))
+        if partner is None or op.sample is None or partner.sample is None:
+            errors[op] = inherited if op.dtype.is_floating_point else 0.0
+            continue
+        errors[op] = _relative_error(op.sample, partner.sample) if op.shape == partner.shape else 1.0
+        if errors[op] > VISIBLE and errors[op] > (1 if gradual else JUMP) * inherited:
+            touched = [op, *op.parents]
+            if any(o.half and o.peak < info.tiny for o in touched) and partner.peak > 0:
+                found.append(Drift(op, errors[op], "underflow", partner.peak))
+            elif choice := _choice_behind(op):
+                # Below 1 / eps neighbouring half values are under 1 apart: scores, not positions or ids.
+                near = all(p.peak < 1 / info.eps for p in choice.parents if p.half)
+                tie = near and (choice.name in _CHOICES or not choice.parents)
+                found.append(Drift(op if tie else choice, errors[op], "tie" if tie else "choice", partner.peak))
+            else:
+                found.append(Drift(op, errors[op], "arithmetic", partner.peak))
+    return found
+
+
+def ancestors(op: Op, limit: int = 24) -> Iterator[Op]:
+    """What fed `op`, the nearest first."""
+    queue, seen = deque(op.parents), set(op.parents)
+    while queue and limit:
+        yield (parent := queue.popleft())
+        limit -= 1
+        queue.extend(p for p in parent.parents if p not in seen)
+        seen.update(parent.parents)
+
+
+def _keyed(ops: list[Op]) -> Iterator[tuple[Any, Op]]:
+    counts: Counter[Any] = Counter()
+    for op in ops:
+        from_integers = any(not parent.dtype.is_floating_point for parent in op.parents)
+        if op.name not in _MOVES or (from_integers and op.name == "_to_copy"):
+            kind = (op.backward, op.site, op.name)
+            counts[kind] += 1
+            yield (kind, counts[kind]), op
+
+
+def _relative_error(half: torch.Tensor, twin: torch.Tensor) -> float:
+    both = half.isfinite() & twin.isfinite()
+    half, twin = half[both].double(), twin[both].double()
+    size = max(twin.norm().item(), half.norm().item())
+    return (half - twin).norm().item() / size if size else 0.0
+
+
+def _choice_behind(op: Op) -> Op | None:
+    """If indices or a mask steered `op`: the operator that derived them from real numbers.
+
+    Indices without a parent came from outside torch, as a Hungarian matching's do.
+    """
+    if op.name in ("topk", "sort"):
+        return None
+    queue = deque(parent for parent in op.parents if not parent.dtype.is_floating_point)
+    seen, outside = set(queue), None
+    while queue:
+        index = queue.popleft()
+        if any(parent.dtype.is_floating_point for parent in index.parents):
+            return index
+        if index.name == "lift_fresh":
+            outside = index
+        queue.extend(parent for parent in index.parents if parent not in seen)
+        seen.update(index.parents)
+    return outside

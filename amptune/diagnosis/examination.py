@@ -1,0 +1,307 @@
+"""One trial from start to verdict: probe, train, explain what goes wrong, cure it, and go again."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from amptune.diagnosis import causes
+from amptune.diagnosis.cure import Curer, Witness
+from amptune.diagnosis.headroom import Outlook
+from amptune.diagnosis.replay import Replayer
+from amptune.diagnosis.survey import Survey, TwinFails, Uncured
+from amptune.diagnosis.sweep import Sweep
+from amptune.diagnosis.twin import Judge
+from amptune.errors import AmptuneError
+from amptune.precision import regions
+from amptune.study.plan import Plan
+from amptune.study.records import Finding, HardSamples, Outcome, StepLog, TrialRecord
+from amptune.trial import data, footprint, health
+from amptune.trial.data import SampleError
+from amptune.trial.health import Alarm, LossLevel
+from amptune.trial.loop import Training
+from amptune.trial.ramp import Ramp
+from amptune.trial.ranks import RankFault, Ranks
+from amptune.trial.rig import FP32, Rig, Step
+
+ORDINARY_PROBES = 4
+FIXED_BATCHES = 4  # on which learning is judged
+MAX_RESTARTS = 4  # after a fault that only showed in training
+SKIPS_PROBED = 3
+
+
+class Ended(Exception):
+    def __init__(self, outcome: Outcome, *findings: Finding) -> None:
+        self.outcome, self.findings = outcome, findings
+
+
+@dataclass
+class Reporter:
+    """How a trial tells of its progress. `provisional` is the verdict if the process dies from here on."""
+
+    step: Callable[[StepLog], None] = lambda entry: None
+    restart: Callable[[], object] = lambda: None
+    provisional: Callable[[TrialRecord | None], None] = lambda record: None
+
+
+class Examination:
+    def __init__(self, rig: Rig, plan: Plan, hard: Sequence[HardSamples], reporter: Reporter | None = None) -> None:
+        self.rig, self.plan, self.hard, self.reporter = rig, plan, hard, reporter or Reporter()
+        regions.apply(rig.model, rig.settings.fp32)
+        self.replayer = Replayer(rig)
+        self.judge = Judge(self.replayer)
+        self.curer = Curer(self.judge)
+        self.survey = Survey(self.judge, self.curer, plan.cure)
+        draws = data.random_draws(len(rig.task.dataset), rig.settings.batch_per_gpu, plan.seed)
+        self.ordinary = list(itertools.islice(draws, ORDINARY_PROBES))
+        self.hardest = data.hard_draws(hard, draws)
+        self.start = rig.moment()
+        self.training: Training | None = None
+        self.warnings: list[Finding] = []
+        self.measured: dict[str, Any] = {}
+
+    def run(self, saved: Sequence[Step] = ()) -> TrialRecord:
+        """`saved` are steps from the guard, which the allowlist must cover too."""
+        try:
+            try:
+                self._examine(saved)
+            except TwinFails as failure:
+                raise self._fp32_fails(failure.step) from None
+        except Ended as end:
+            return self._record(end.outcome, end.findings)
+        except Uncured:
+            return self._record("diverged")
+        except RankFault as fault:
+            return self._record("rank-fault", [fault.finding])
+        except SampleError as error:
+            return self._record("diverged", [causes.unreadable(self.replayer, error)])
+        except Exception as error:
+            if not footprint.is_out_of_memory(error):
+                raise
+            return self._record("out-of-memory", [self._too_large(f"runs out of memory ({error!s:.120})")])
+        return self._record("stable")
+
+    def _examine(self, saved: Sequence[Step]) -> None:
+        rig, plan = self.rig, self.plan
+        if plan.ranks == 1 and plan.stage not in ("control", "repair", "margin"):
+            if finding := data.walk_sampler(rig.task, rig.settings.batch_per_gpu, rig.settings.gpus, plan.seed):
+                raise Ended("rank-fault", finding)
+            self._measure()
+        self.survey.clear(saved)
+        if not plan.steps:
+            return
+        if plan.probe:
+            self.survey.clear(self._probes(self.start))
+        for _ in range(MAX_RESTARTS):
+            before = self.curer.added
+            if self._train() and self._probe_trained() and self.curer.added == before:
+                break
+        else:
+            message = f"new precision faults still turned up after {MAX_RESTARTS} cures"
+            raise Ended("diverged", Finding(kind="overflow", message=message, advice="use bf16 or fp32"))
+        if self.curer.added:
+            self._measure()
+
+    def _measure(self) -> None:
+        self.rig.restore(self.start)
+        largest = self.hardest[: sum(group.crowd for group in self.hard)]
+        size = footprint.measure(self.rig, self.start, [self.ordinary[0], *largest[:2]])
+        self.measured.update(half_share=size.half_share, peak_memory_gb=size.memory_gb)
+        self.measured.setdefault("base_half_share", size.half_share)
+        if self.plan.memory_gb and size.memory_gb and size.memory_gb > self.plan.memory_gb:
+            how = "of tensors (counted, not measured on a GPU)" if self.rig.backend.emulated else "on the GPU"
+            what = f"needs {size.memory_gb:.3g} GB {how}, over memory_gb ({self.plan.memory_gb:g})"
+            raise Ended("out-of-memory", self._too_large(what))
+
+    def _too_large(self, what: str) -> Finding:
+        message = f"a batch of {self.rig.settings.batch_per_gpu} a GPU {what}"
+        return Finding(kind="out-of-memory", message=message, advice="add smaller values to space.batch_size")
+
+    def _probes(self, moment: Step) -> list[Step]:
+        return [replace(moment, draw=draw) for draw in (*self.ordinary, *self.hardest)]
+
+    def _train(self) -> bool:
+        """False if a fault was cured on the way, so that the training must start again."""
+        rig, plan = self.rig, self.plan
+        rig.restore(self.start)
+        self.reporter.restart()
+        judged = rig.task.dataset if rig.task.validation is None else rig.task.validation
+        fixed = data.random_draws(len(judged), rig.settings.batch_per_gpu, 0, rig.task.validation is not None)
+        level = self._level(list(itertools.islice(fixed, FIXED_BATCHES)))
+        hard_samples = list(dict.fromkeys(group.samples[0] for group in self.hard))
+        ranks = Ranks(rig) if plan.ranks > 1 else None
+        self.training = training = Training(
+            rig, Ramp.of(rig), level, plan.steps, plan.seed, hard_samples, ranks, self.reporter.step
+        )
+        skips = 0
+        while not training.finished:
+            alarm = training.advance()
+            if alarm is not None and alarm.kind != "skip":
+                self._explain(alarm, training)
+                return False
+            if alarm is not None and plan.probe and (skips := skips + 1) <= SKIPS_PROBED:
+                now, before = rig.moment(), self.curer.added
+                self._unless_diverging(alarm, training, lambda: self.survey.clear(alarm.steps, silent=False))  # noqa: B023
+                if self.curer.added != before:
+                    return False
+                rig.restore(now)
+        frozen = causes.frozen_weights(rig, health.unmoved(rig, training.optimizer, self.start.weights))
+        after = health.fixed_losses(rig, level.draws)
+        if risen := level.risen(now=after):
+            alarm = Alarm("explosion", risen[0], plan.steps, term=risen[1])
+            raise Ended("diverged", causes.divergence(alarm, training.peak_lr))
+        finite = [name for name, series in after.items() if torch.tensor(series).isfinite().all()]
+        self.measured.update(
+            loss_before={name: level.before[name] for name in finite if name in level.before},
+            loss_after={name: after[name] for name in finite if name in level.before},
+            samples_per_second=training.samples_per_second(),
+        )
+        if frozen:
+            raise Ended("not-learning", frozen)
+        return True
+
+    def _level(self, fixed: list[data.Draw]) -> LossLevel:
+        try:
+            level = LossLevel(self.rig, fixed)
+            if all(torch.tensor(series).isfinite().all() for series in level.before.values()):
+                return level
+        except Exception as error:
+            if self.plan.ranks > 1 or isinstance(error, AmptuneError | SampleError) or footprint.is_out_of_memory(error):
+                raise
+        for draw in fixed:
+            if not self.judge.twin(step := replace(self.start, draw=draw)).ok:
+                raise TwinFails(step)
+        self.rig.restore(self.start)
+        return LossLevel(self.rig, fixed)
+
+    def _explain(self, alarm: Alarm, training: Training) -> None:
+        """Return if a region cured the alarm's cause; otherwise end the trial with it."""
+        rig = self.rig
+        if isinstance(alarm.error, AmptuneError | SampleError) or footprint.is_out_of_memory(alarm.error):
+            raise alarm.error  # type: ignore[misc]
+        diverged = causes.divergence(alarm, training.peak_lr)
+        if training.ranks is not None:  # replays would leave the other ranks' collectives unanswered
+            located = self.replayer.sites.of_error(alarm.error).describe() if alarm.error else {}
+            finding = diverged.model_copy(update={"rank": training.ranks.rank, **located})
+            if alarm.error is not None:
+                message = f"at step {alarm.number} rank {training.ranks.rank} raises {alarm.message:.300}"
+                raise Ended("crash", finding.model_copy(update={"kind": "crash", "message": message, "advice": ""}))
+            raise Ended("diverged", finding)
+        if alarm.kind == "state" and rig.mode.half_weights:
+            raise Ended("diverged", causes.broken_optimizer(rig, training.optimizer, alarm))
+        if alarm.kind in ("state", "explosion") or not alarm.steps:
+            if alarm.error is not None:
+                raise alarm.error
+            raise Ended("diverged", diverged)
+        self.reporter.provisional(self._record("diverged", [diverged]))
+        before = self.curer.added
+        self._unless_diverging(alarm, training, lambda: self.survey.clear(alarm.steps, silent=False))
+        self.reporter.provisional(None)
+        if self.curer.added == before:  # the step passes when it is replayed
+            if alarm.error is not None:
+                raise Ended("crash", self._crash(alarm))
+            raise Ended("diverged", diverged)
+
+    def _unless_diverging(self, alarm: Alarm, training: Training, probe: Callable[[], object]) -> None:
+        """A run that is blowing up overflows fp16 before fp32; an allowlist must not hide that."""
+        self.rig.restore(alarm.steps[0])
+        if alarm.number and (risen := training.level.risen()):
+            if alarm.kind == "skip":
+                return
+            if self._fails_untrained(alarm.steps[0]):
+                raise TwinFails(alarm.steps[0])
+            named = replace(alarm, term=alarm.term or risen[1] or None)
+            raise Ended("diverged", causes.divergence(named, training.peak_lr, f"; {risen[0]}"))
+        probe()
+
+    def _fails_untrained(self, step: Step) -> bool:
+        return step.draw is not None and not self.replayer.run(replace(self.start, draw=step.draw), FP32).ok
+
+    def _fp32_fails(self, step: Step) -> Ended:
+        """What fails from the first weights on is the workload's fault; what fails later may be the rate's."""
+        untrained = self._fails_untrained(step)
+        subject = replace(self.start, draw=step.draw, number=step.number) if untrained else step
+        finding = causes.workload_fault(self.replayer, subject, self.ordinary)
+        if finding is None:
+            finding = Finding(kind="crash", message="a step failed in fp32, and passed when it was replayed")
+            return Ended("crash", finding)
+        replayed = self.judge.twin(subject)
+        if untrained or step.draw is None or replayed.forward_ok:
+            return Ended("diverged", finding)
+        lr = self.training.peak_lr if self.training else 0.0
+        message = f"at step {step.number}, with the learning rate at {lr:.3g}: {finding.message}"
+        update = {"kind": "divergence", "message": message, "advice": "lower the learning rate, or guard this line"}
+        return Ended("diverged", finding.model_copy(update=update))
+
+    def _crash(self, alarm: Alarm) -> Finding:
+        assert alarm.error is not None
+        place = self.replayer.sites.of_error(alarm.error).describe()
+        return Finding(kind="crash", message=f"step {alarm.number} raises {alarm.message:.300}", step=alarm.number, **place)
+
+    def _probe_trained(self) -> bool:
+        """Look for trouble again in the trained weights. False if that added a region."""
+        rig, plan = self.rig, self.plan
+        if not plan.probe:
+            return True
+        before = self.curer.added
+        trained = rig.moment(number=plan.steps)
+        readings = self.survey.clear(self._probes(trained))
+        swept = []
+        if plan.sweep_seconds and "samples_swept" not in self.measured:
+            sweep = Sweep(self.replayer, plan.sweep_seconds, plan.seed)
+            for step in sweep.suspects(trained, max(self.judge.scale / 16, min(self.judge.scale, 1.0))):
+                swept += self.survey.clear([step], silent=False)
+            self.measured["samples_swept"] = sweep.covered
+        if rig.task.evaluate is not False and rig.mode.half:
+            steps = [replace(step, training=False) for step in self._probes(trained)[ORDINARY_PROBES - 1 :]]
+            steps = [step for step in steps if self.judge.twin(step).ok]  # many models give no loss in eval
+            self.survey.clear(steps, silent=False)
+            self.measured["evaluated"] = bool(steps)
+        if rig.mode.half == "float16" and self.curer.added == before:
+            self._check_headroom(readings, swept)
+        return self.curer.added == before
+
+    def _check_headroom(self, readings: list[Any], swept: list[Any]) -> None:
+        first = self.survey.latest(self.start.weights) or self.survey.clear(self._probes(self.start))
+        limit = torch.finfo(torch.float16).max
+        outlook = Outlook([r.peaks for r in first], [r.peaks for r in readings], limit, self.plan.steps)
+        whole = Outlook([r.peaks for r in (*first, *swept)], [r.peaks for r in (*readings, *swept)], limit, self.plan.steps)
+        self.measured["headroom"] = whole.table()
+        ceiling = outlook.ceiling() or whole.ceiling()
+        if ceiling is not None and self.plan.cure:
+            worst = max((*first, *readings, *swept), key=lambda r: max(set(r.peaks.values()) - ceiling.constants, default=0))
+            witness = Witness(worst.step, ceiling=ceiling)
+            if self.curer.try_cure(witness):
+                return
+        if site := whole.tightest():
+            peak = max(whole.sites[site])
+            message = f"values reach {peak:.6g}, within a factor of {limit / peak:.2g} of fp16's max {limit:.6g}"
+            self.warnings = [
+                Finding(
+                    kind="headroom",
+                    severity="warning",
+                    message=message + outlook.trend(site) if site in outlook.sites else message,
+                    advice="run with amptune.Guard, or add this component to base.fp32",
+                    **site.describe(),
+                )
+            ]
+
+    def _record(self, outcome: Outcome, findings: Sequence[Finding] = ()) -> TrialRecord:
+        rig, plan, added = self.rig, self.plan, self.curer.added
+        everything = (*findings, *self.curer.findings(), *self.warnings, *self.survey.warnings())
+        return TrialRecord(
+            stage=plan.stage,
+            settings=rig.settings.but(fp32=(*rig.settings.fp32, *added)),
+            seed=plan.seed,
+            ranks=plan.ranks,
+            outcome=outcome,
+            findings=tuple(f.model_copy(update={"precision": rig.mode.name}) for f in everything),
+            added=added,
+            probed=plan.probe,
+            steps=self.training.number if self.training else 0,
+            steps_run=rig.forward_passes,
+            peak_lr=self.training.peak_lr if self.training else 0.0,
+            **self.measured,
+        )

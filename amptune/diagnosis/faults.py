@@ -1,0 +1,144 @@
+"""A precision fault: the operator to blame, and what to tell the user."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from amptune.diagnosis.drift import Drift, ancestors
+from amptune.diagnosis.replay import Pass
+from amptune.diagnosis.sites import Site
+from amptune.diagnosis.tracer import Event, Op
+from amptune.formats.modes import Mode
+from amptune.precision.backend import half_dtype
+from amptune.study.records import Finding
+
+PRODUCERS = 4  # upstream places that are tried as regions too
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    message: str
+    site: Site
+    operator: str | None
+    suspects: tuple[Site, ...]  # where a region may help; `site` first
+    term: str | None = None
+    error: float | None = None  # a silent fault's distance from the twin
+    backward: bool = False
+
+    def finding(self, **fields: object) -> Finding:
+        known = {"kind": self.kind, "message": self.message, "operator": self.operator, "term": self.term}
+        return Finding(**{**known, **self.site.describe(), **fields})
+
+
+def from_event(event: Event, half: Pass, twin: Pass, mode: Mode) -> Fault:
+    """An operator made inf or NaN where the twin's did not."""
+    op, name = event.op, _type_name(mode)
+    term, effect = _effect(half, twin)
+    if op.backward:
+        effect = "so no loss scale gives finite gradients" if mode.scales_loss else "so the gradient is not finite"
+    what = f"the gradient ({op.name})" if op.backward else op.name
+    lost = next((o for o in (op, *ancestors(op)) if o.lost_constant is not None), None)
+    blamed = op
+    if (event.pole or event.nan) and lost is not None and lost.lost_constant is not None:
+        kind, blamed = "underflow", lost
+        message = f"{lost.lost_constant:.9g} rounds to {round(lost.lost_constant)} in {name}, {what} meets a pole"
+    elif event.pole:
+        kind, message = "underflow", f"a value that is not 0 in fp32 rounds to 0 in {name}, {what} meets a pole"
+    elif (size := _size(event, twin)) > 0.99 * _limit(mode) or not event.nan:
+        kind = "overflow"
+        value = f"{size:.6g}" if size > 0.99 * _limit(mode) else f"the result of {what}"
+        message = f"{value} does not fit {name} (max {_limit(mode):.6g})" + (" in backward" if op.backward else "")
+    else:
+        kind, message = "lost-mantissa", f"after rounding to {name}, {what} gets a value for which it gives NaN"
+    return Fault(kind, f"{message}, {effect}", blamed.site, blamed.name, _suspects(blamed, op), term, None, op.backward)
+
+
+def from_exception(half: Pass, mode: Mode) -> Fault:
+    op = half.trace.raised_in if half.trace else None
+    site = op.site if op is not None and op.backward else half.error_site
+    kind = "overflow" if "overflow" in str(half.error).lower() else "refused-operator"
+    message = f"in {_type_name(mode)} {half.symptom()}; in fp32 it runs"
+    nearby = [op] if op else [o for o in (half.trace.ops[-8:] if half.trace else []) if o.half][-1:]
+    return Fault(kind, message, site, op.name if op else None, tuple(dict.fromkeys((site, *_suspects(*nearby)))))
+
+
+def from_drift(found: list[Drift], half: Pass, twin: Pass, error: float, detail: str, mode: Mode) -> Fault:
+    """A finite step that disagrees with its twin. `found` is not empty."""
+    first, name = found[0], _type_name(mode)
+    near = [first.op, *ancestors(first.op)]
+    term, _ = _effect(half, twin)
+    if first.cause == "underflow":
+        kind, blamed = "underflow", first.op
+        smallest = torch.finfo(half_dtype(mode)).tiny
+        what = "gradients" if first.op.backward else "values"
+        message = f"{what} of at most {first.twin_peak:.3g} are too small for {name} (under {smallest:.3g})"
+        message += " at the highest loss scale that works" if first.op.backward and mode.scales_loss else ""
+    elif lost := next((op for op in near if op.lost_integers), None):
+        kind, blamed = "lost-mantissa", lost
+        size = max(op.peak for op in (lost, *lost.parents))
+        message = f"whole numbers up to {size:.6g} round to multiples of {_spacing(size, mode):g} in {name}"
+    elif lost := next((op for op in near if op.lost_constant is not None), None):
+        kind, blamed = "underflow", lost
+        message = f"{lost.lost_constant:.9g} rounds to {round(lost.lost_constant or 0)} in {name}"
+    else:
+        kind, blamed = "lost-mantissa", first.op
+        size = max((op.peak for op in near[:6] if op.half), default=0.0)
+        message = f"{first.op.name} is off by {first.error:.0%} in {name}"
+        message += f", whose values near {size:.4g} are {_spacing(size, mode):.3g} apart" if size else ""
+    ops = [blamed, *(drift.op for drift in found[:3])]
+    if first.op.backward and half.trace is not None:  # the largest gradient is what holds the loss scale down
+        ops += sorted((op for op in half.trace.ops if op.backward and op.half), key=lambda op: -op.peak)[:1]
+    return Fault(kind, f"{message}, so {detail}", blamed.site, blamed.name, _suspects(*ops), term, error, first.op.backward)
+
+
+def from_peak(op: Op, value: float, trend: str, mode: Mode) -> Fault:
+    message = f"values reach {value:.6g}, within a factor of {_limit(mode) / value:.2g} of "
+    return Fault("headroom", f"{message}{_type_name(mode)}'s max {_limit(mode):.6g}{trend}", op.site, op.name, _suspects(op))
+
+
+def _suspects(*ops: Op) -> tuple[Site, ...]:
+    """These operators' places, then those that handed them half values: an fp32 input can be cure enough."""
+    sites = dict.fromkeys(op.site for op in ops)
+    upstream = dict.fromkeys(a.site for op in ops[:2] for a in ancestors(op) if a.half and a.site not in sites)
+    distinct = {site.scopes[:1]: site for site in reversed(upstream)}
+    return (*sites, *[site for site in upstream if site in distinct.values()][:PRODUCERS])
+
+
+def _effect(half: Pass, twin: Pass) -> tuple[str | None, str]:
+    """The loss term that suffers most, and a clause that says how."""
+    if half.error is not None or (half.bad_buffer is not None and half.bad_term is None):
+        return None, f"so {half.symptom()}"
+    gaps = {name: term_gap(half.terms.get(name, 0.0), value) for name, value in twin.terms.items()}
+    term = max(gaps, key=lambda name: gaps[name], default=None)
+    if term is None or gaps[term] < 0.02:
+        return None, "though the loss barely shows it"
+    return term, f"so {term} is {half.terms.get(term, 0.0):.4g}; in fp32 it is {twin.terms[term]:.4g}"
+
+
+def term_gap(value: float, reference: float) -> float:
+    if not math.isfinite(value):
+        return math.inf
+    return abs(value - reference) / max(abs(reference), 1e-30)
+
+
+def _size(event: Event, twin: Pass) -> float:
+    """How large the value that overflowed really is."""
+    if event.op.name in ("_to_copy", "copy") or event.input_peak > torch.finfo(event.op.dtype).max:
+        return event.input_peak
+    ops = twin.trace.ops if twin.trace else []
+    key = (event.op.site, event.op.name, event.op.backward)
+    return max((op.peak for op in ops if (op.site, op.name, op.backward) == key), default=0.0)
+
+
+def _type_name(mode: Mode) -> str:
+    return mode.name.removeprefix("pure-")
+
+
+def _limit(mode: Mode) -> float:
+    return torch.finfo(half_dtype(mode)).max
+
+
+def _spacing(size: float, mode: Mode) -> float:
+    return float(2.0 ** math.floor(math.log2(max(size * 0.999, 1e-30))) * torch.finfo(half_dtype(mode)).eps)

@@ -1,0 +1,83 @@
+"""Probe a set of steps, decide which disagreements are faults, and have those cured."""
+
+from collections.abc import Sequence
+
+from amptune.diagnosis.cure import Curer, Witness
+from amptune.diagnosis.twin import Judge, Reading
+from amptune.study.records import Finding
+from amptune.trial.rig import Step, Weights
+
+VOTES = 2  # batches that must disagree silently, unless the arithmetic behind one is plain to see
+MAX_ROUNDS = 6
+
+
+class TwinFails(Exception):
+    """fp32 fails on this step too, so precision is not the cause."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+
+class Uncured(Exception):
+    """A precision fault stands; the curer has the findings."""
+
+
+class Survey:
+    def __init__(self, judge: Judge, curer: Curer, cure: bool) -> None:
+        self.judge, self.curer, self.cure = judge, curer, cure
+        self._first: tuple[Weights, tuple[object, ...], list[Reading]] | None = None
+        self._hunches = 0
+
+    def clear(self, steps: Sequence[Step], silent: bool = True) -> list[Reading]:
+        """Return once every step agrees with its twin, adding regions if it takes that."""
+        for step in steps:
+            if not self.judge.twin(step).ok:
+                raise TwinFails(step)
+        for _ in range(MAX_ROUNDS):
+            readings = self._read(steps, silent)
+            failures = _failures(readings)
+            if failures and not self.curer.cure(failures, search=self.cure):
+                raise Uncured
+            if not failures and not self._follow_hunch(readings):
+                if silent and steps and (self._first is None or self._first[0] is steps[0].weights):
+                    self._first = steps[0].weights, self.curer.added, readings
+                return readings
+        self.curer.cure(_failures(self._read(steps, silent)) or failures, search=False)
+        raise Uncured
+
+    def latest(self, weights: Weights) -> list[Reading] | None:
+        """The first survey's readings, if they were of `weights` and the allowlist has not changed since."""
+        if self._first is not None and self._first[:2] == (weights, self.curer.added):
+            return self._first[2]
+        return None
+
+    def warnings(self) -> list[Finding]:
+        found = []
+        if self.curer.flaky:
+            message = "a step passed and then failed with the same allowlist, so the list was not shortened"
+            found.append(Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness"))
+        return found
+
+    def _read(self, steps: Sequence[Step], silent: bool) -> list[Reading]:
+        """Read every step, since one region can hide a second fault that the user should hear of."""
+        readings: list[Reading] = []
+        for step in steps:
+            readings.append(self.judge.read(step, silent and not any(r.hard for r in readings)))
+        return readings
+
+    def _follow_hunch(self, readings: list[Reading]) -> bool:
+        murky = [r for r in readings if r.silent is not None and r.located and not r.clear]
+        if len(murky) < VOTES or self._hunches >= 2 or not self.cure:
+            return False
+        self._hunches += 1
+        return self.curer.follow_hunch(murky[:VOTES])
+
+
+def _failures(readings: list[Reading]) -> list[tuple[Witness, Reading]]:
+    distinct = {frozenset((f.site.code, f.site.line) for f in r.hard): r for r in readings if r.hard}
+    if distinct:
+        return [(Witness(r.step), r) for r in distinct.values()]
+    clear = [r for r in readings if r.silent is not None and r.clear]
+    if len(clear) >= VOTES or any(r.located for r in clear):
+        return [(Witness(r.step, silent=True), r) for r in sorted(clear, key=lambda r: not r.located)[:VOTES]]
+    return []

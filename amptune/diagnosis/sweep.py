@@ -1,0 +1,76 @@
+"""Run as much of the dataset as time allows through one step each, to meet the rare sample."""
+
+import math
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from amptune.diagnosis.replay import Replayer
+from amptune.diagnosis.tracer import extent
+from amptune.precision.compat import HALF, OperatorMode, no_dispatch, operator_name, tensors_in
+from amptune.precision.meter import in_backward
+from amptune.trial.data import Draw
+from amptune.trial.rig import Step
+
+MAX_SUSPECTS = 6  # batches whose only symptom is one that a probe has already cleared
+
+
+class _Sentinel(OperatorMode):
+    """A tracer that keeps only which forward operators gave half infinities, and the highest value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nonfinite: set[str] = set()
+        self.peak = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and not in_backward():
+            for tensor in tensors_in(result if isinstance(result, tuple) else [result]):
+                if tensor.dtype in HALF and not tensor.is_sparse and "empty" not in func.__name__:
+                    with no_dispatch():
+                        low, high = extent(tensor)
+                    if math.isfinite(low + high):
+                        self.peak = max(self.peak, high)
+                    else:
+                        self.nonfinite.add(f"{operator_name(func)}{low if low < 0 else ''}{high == math.inf}")
+        return result
+
+
+class Sweep:
+    def __init__(self, replayer: Replayer, seconds: float, seed: int) -> None:
+        self.replayer, self.seconds_left = replayer, seconds
+        rig = replayer.rig
+        self._order = list(range(len(rig.task.dataset)))
+        random.Random(seed).shuffle(self._order)
+        self._batch_size = rig.settings.batch_per_gpu
+        self._position = 0
+        self._probed: list[object] = []
+
+    @property
+    def covered(self) -> int:
+        return min(self._position, len(self._order))
+
+    def suspects(self, moment: Step, scale: float) -> Iterator[Step]:
+        """The steps that deserve a probe: those with a new symptom, and lastly the one with the highest value."""
+        mode = self.replayer.rig.mode
+        highest: tuple[float, Step] | None = None
+        while self._position < len(self._order) and self.seconds_left > 0:
+            began = time.monotonic()
+            positions = range(self._position, self._position + self._batch_size)
+            step = replace(moment, draw=Draw(tuple(self._order[i % len(self._order)] for i in positions), self._position))
+            sentinel = _Sentinel()
+            result = self.replayer.run(step, mode, scale, sentinel if mode.half else None)
+            self._position += self._batch_size
+            self.seconds_left -= time.monotonic() - began
+            symptom = frozenset(sentinel.nonfinite), result.ok
+            repeats = self._probed.count(symptom)
+            if not result.forward_ok or (not result.ok and repeats < MAX_SUSPECTS) or (sentinel.nonfinite and not repeats):
+                self._probed.append(symptom)
+                yield step
+            elif highest is None or sentinel.peak > highest[0]:
+                highest = sentinel.peak, step
+        if highest is not None and mode.half:
+            yield highest[1]

@@ -1,0 +1,1 @@
+"""Text files that need only PyYAML: forgiving reads, atomic writes, and the allowlist."""

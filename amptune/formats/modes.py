@@ -1,0 +1,48 @@
+"""The six precision modes, by name."""
+
+from dataclasses import dataclass
+
+from amptune.errors import AmptuneError
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    half: str | None = None  # the torch dtype's name
+    autocast: bool = False
+    tf32: bool | None = None  # None leaves torch's defaults
+
+    @property
+    def half_weights(self) -> bool:
+        return self.half is not None and not self.autocast
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.autocast and self.half == "float16"
+
+    @property
+    def needs_ampere(self) -> bool:
+        return self.half == "bfloat16" or bool(self.tf32)
+
+
+MODES = {
+    mode.name: mode
+    for mode in (
+        Mode("fp32", tf32=False),
+        Mode("tf32", tf32=True),
+        Mode("fp16", "float16", autocast=True),
+        Mode("bf16", "bfloat16", autocast=True),
+        Mode("pure-fp16", "float16"),
+        Mode("pure-bf16", "bfloat16"),
+    )
+}
+
+
+def mode_name(text: object) -> str:
+    """The canonical name for `FP16`, `torch.float16`, `pure_bf16` and the like."""
+    name = str(text).strip().lower().replace("_", "-").replace(" ", "-").removeprefix("torch.")
+    for spelling, short in (("bfloat", "bf"), ("float", "fp"), ("half", "fp16")):
+        name = name.replace(spelling, short)
+    if name not in MODES:
+        raise AmptuneError(f"{text!r} is not a precision; choose from {', '.join(MODES)}")
+    return name

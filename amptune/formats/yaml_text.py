@@ -1,0 +1,233 @@
+"""Read YAML as people save and type it, and remember the line of every key.
+
+PyYAML parses; values are built here, because its defaults read `1e-4` as a string and `010` as 8,
+keep the last of two equal keys silently, and expand aliases without limit.
+"""
+
+import ast
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from amptune.errors import AmptuneError
+
+MAX_BYTES = 256 * 1024  # real specs are under 4 KiB; PyYAML parses this much in about a second
+MAX_DEPTH = 32
+MAX_VALUES = 20_000  # counted with aliases expanded
+
+Key = tuple[str | int, ...]
+
+_INT = re.compile(r"[-+]?[0-9][0-9_]{0,30}(?<!_)")
+_FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_WORDS: dict[str, Any] = {
+    **dict.fromkeys(["", "~", "null"]),
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+}
+_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|python/tuple)|!")
+
+
+@dataclass
+class Document:
+    """A file's values, with what is needed to point at a mistake in it."""
+
+    name: str
+    data: Any = None
+    lines: dict[Key, int] = field(default_factory=dict)
+    typed: dict[Key, str] = field(default_factory=dict)  # scalars exactly as they were typed
+
+    def locate(self, key: Sequence[str | int], problem: str) -> str:
+        """`base.yaml:12  space.lr: problem`, at the nearest enclosing key that the file has."""
+        known = tuple(key)
+        while known and known not in self.lines:
+            known = known[:-1]
+        dotted = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).lstrip(".")
+        return f"{self.name}:{self.lines.get(known, 1)}  {dotted + ': ' if dotted else ''}{problem}"
+
+    def error(self, key: Sequence[str | int], problem: str) -> AmptuneError:
+        return AmptuneError(self.locate(key, problem))
+
+
+def read(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise AmptuneError(f"cannot read {path}: {error.strerror}") from error
+    return parse(raw, str(path))
+
+
+def parse(raw: bytes, name: str) -> Document:
+    if len(raw) > MAX_BYTES:
+        raise AmptuneError(f"{name} is larger than the limit of {MAX_BYTES // 1024} KiB")
+    text = _decode(raw, name)
+    document = Document(name)
+    try:
+        _screen(text, name)
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise AmptuneError(f"{name}:{mark.line + 1 if mark else 1}  {problem}{_hint(problem)}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        if isinstance(error, AmptuneError):
+            raise
+        raise AmptuneError(f"{name} is not YAML text: {str(error).splitlines()[0]}") from None
+    if root is not None:
+        document.data = _Builder(document).build(root, ())
+    return document
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every string that `read` would take for something else."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        plain = data.isprintable() and not data.startswith("(") and _scalar(data) == data
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if plain else '"')
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def dump(data: Any, flow: bool = False) -> str:
+    """YAML that `read` and PyYAML both turn back into `data`."""
+    text = yaml.dump(
+        data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000, default_flow_style=flow
+    )
+    return text.removesuffix("...\n")
+
+
+def inline(value: Any) -> str:
+    """One value on one line."""
+    return dump([value], flow=True).strip()[1:-1]
+
+
+def _decode(raw: bytes, name: str) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = raw.decode(encoding).rstrip("\x1a")
+        except UnicodeDecodeError:
+            continue
+        text = re.sub(r"\r\n?", "\n", text)
+        text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)  # pasted from a web page
+        return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+    raise AmptuneError(f"{name} is not text in a known encoding: save it as UTF-8")
+
+
+def _screen(text: str, name: str) -> None:
+    """Refuse deep nesting and tags before the recursive composer sees them."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, Loader=yaml.SafeLoader)):
+        place = f"{name}:{event.start_mark.line + 1}"
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise AmptuneError(f"{place}  nested deeper than the limit of {MAX_DEPTH} levels")
+        if count > 3 * MAX_VALUES:
+            raise AmptuneError(f"{place}  more than the limit of {MAX_VALUES} values")
+        tag = getattr(event, "tag", None)
+        if tag and not _STANDARD_TAG.fullmatch(tag):
+            raise AmptuneError(f"{place}  the tag {tag!r} is not allowed: write a plain value")
+
+
+def _hint(problem: str) -> str:
+    if "alias" in problem:
+        return ': put quotes around a pattern that starts with *, as in "*loss_mask"'
+    return ": indent with spaces, not tabs" if "\\t" in problem else ""
+
+
+def _scalar(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INT.fullmatch(text):
+        return int(text.replace("_", ""))
+    if _FLOAT.fullmatch(text):
+        return float(text.replace("_", ""))
+    if text.startswith("(") and text.endswith(")") and len(text) < 2000:
+        try:
+            return _listed(ast.literal_eval(text))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return text
+    return text
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_listed(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(value)
+
+
+def _open_brackets(node: yaml.Node) -> int:
+    if isinstance(node, yaml.ScalarNode) and node.style is None and node.value.startswith("("):
+        return int(node.value.count("(") - node.value.count(")"))
+    return 0
+
+
+def _rejoined(node: yaml.Node, rest: Iterator[yaml.Node]) -> yaml.Node:
+    """Inside `[...]` or `{...}` YAML cuts the tuple `(1, 2)` at its comma; put it together again."""
+    while _open_brackets(node) > 0 and isinstance(piece := next(rest, None), yaml.ScalarNode):
+        text = piece.value if piece.style is None else repr(piece.value)
+        node = yaml.ScalarNode(node.tag, f"{node.value}, {text}", node.start_mark, piece.end_mark)
+    return node
+
+
+class _Builder:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.values = 0
+
+    def build(self, node: yaml.Node, key: Key) -> Any:
+        self.values += 1
+        self.document.lines.setdefault(key, node.start_mark.line + 1)
+        if self.values > MAX_VALUES:
+            raise self.document.error(key[:1], f"more than the limit of {MAX_VALUES} values, with aliases")
+        if len(key) > MAX_DEPTH:
+            raise self.document.error(key[:1], f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if isinstance(node, yaml.ScalarNode):
+            self.document.typed[key] = node.value
+            return _scalar(node.value) if node.style is None else node.value
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key)
+        items = iter(node.value)
+        rest = items if getattr(node, "flow_style", False) else iter(())
+        return [self.build(_rejoined(item, rest), (*key, i)) for i, item in enumerate(items)]
+
+    def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        pairs = iter(node.value)
+        for name_node, value_node in pairs:
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise self.document.error(key, "a key must be plain text")
+            name, here = name_node.value, (*key, name_node.value)
+            first = self.document.lines.get(here)
+            self.document.lines[here] = name_node.start_mark.line + 1
+            if name in own:
+                raise self.document.error(here, f"repeats the key on line {first}; keep one of them")
+            rest = (following for following, _ in pairs) if node.flow_style else iter(())
+            value = self.build(_rejoined(value_node, rest), here)
+            if name != "<<":
+                own[name] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise self.document.error(here, "only mappings can be merged")
+                merged = {**source, **merged}
+        return {**merged, **own}

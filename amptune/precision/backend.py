@@ -1,0 +1,67 @@
+"""One way to run a precision mode: plain `torch.autocast` on CUDA, the emulation elsewhere."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from amptune.formats.modes import Mode
+from amptune.precision import policy
+from amptune.precision.arithmetic import HalfArithmetic
+from amptune.precision.scaler import EmulatedScaler
+
+
+def half_dtype(mode: Mode) -> torch.dtype:
+    """The narrowest dtype that the mode computes in."""
+    return getattr(torch, mode.half or "float32")
+
+
+def set_tf32(allowed: bool | None) -> None:
+    if allowed is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+
+    @classmethod
+    def detect(cls, local_rank: int = 0) -> "Backend":
+        """Use CUDA where there is one. Otherwise this installs the emulation in the calling process."""
+        if not torch.cuda.is_available():
+            policy.install()
+            return cls(torch.device("cpu"))
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        return cls(device)
+
+    @property
+    def emulated(self) -> bool:
+        return self.device.type != "cuda"
+
+    @contextmanager
+    def arithmetic(self, mode: Mode) -> Iterator[None]:
+        """Wrap both passes, and the optimizer where weights are half."""
+        before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+        set_tf32(mode.tf32)
+        try:
+            with HalfArithmetic() if self.emulated and mode.half else nullcontext():
+                yield
+        finally:
+            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+    def autocast(self, mode: Mode) -> AbstractContextManager[Any]:
+        """Wrap the forward pass."""
+        return torch.autocast("cuda", dtype=half_dtype(mode)) if mode.autocast else nullcontext()
+
+    def scaler(self, mode: Mode) -> Any:
+        if self.emulated:
+            return EmulatedScaler(enabled=mode.scales_loss)
+        scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+        return scaler(enabled=mode.scales_loss)
+
+    def synchronize(self) -> None:
+        if not self.emulated:
+            torch.cuda.synchronize(self.device)

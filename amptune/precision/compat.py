@@ -1,0 +1,72 @@
+"""Private torch APIs, and those that changed between the oldest and newest supported torch."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["HALF", "OperatorMode", "no_dispatch"]
+
+HALF = (torch.float16, torch.bfloat16)
+_BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees every operator below autocast and autograd, in both passes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # trials run eagerly, and the wrapper that this avoids costs time on every operator
+
+
+def autocast_dtype(device: str) -> torch.dtype:
+    if _BY_DEVICE:
+        return torch.get_autocast_dtype(device)
+    return torch.get_autocast_gpu_dtype() if device == "cuda" else torch.get_autocast_cpu_dtype()
+
+
+def autocast_enabled(device: str) -> bool:
+    if _BY_DEVICE:
+        return torch.is_autocast_enabled(device)
+    return torch.is_autocast_enabled() if device == "cuda" else torch.is_autocast_cpu_enabled()
+
+
+def set_autocast_everywhere(enabled: bool, dtype: torch.dtype) -> None:
+    """Give the CPU and CUDA autocast one state."""
+    if _BY_DEVICE:
+        for device in ("cuda", "cpu"):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+    else:  # the CPU state cannot hold fp16 here; the emulation reads CUDA's dtype anyway
+        torch.set_autocast_enabled(enabled)
+        torch.set_autocast_cpu_enabled(enabled)
+        torch.set_autocast_gpu_dtype(dtype)
+
+
+def is_compiling() -> bool:
+    check = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+    return bool(check())
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors among an operator's arguments or results."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, torch.Tensor))
+
+
+def operator_name(operator: Any) -> str:
+    """`add` for aten.add_.Tensor."""
+    name = str(operator._schema.name).partition("::")[2]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """One norm a tensor, in a single kernel launch on CUDA. Non-finite where the tensor is."""
+    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    wide = [t.float() if t.dtype in HALF else t for t in dense]
+    return list(torch._foreach_norm(wide)) if wide else []

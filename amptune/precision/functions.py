@@ -1,0 +1,117 @@
+"""Find a Python function by its import path, and reroute every call to it."""
+
+import gc
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from amptune.errors import AmptuneError, suggest
+
+_ORIGINAL = "_amptune_original"
+
+
+def resolve(path: str) -> list[FunctionType]:
+    """The live functions that `path` names: one, or several for a closure or a script imported twice."""
+    parts = path.split(".")
+    for cut in range(len(parts) - 1, 0, -1):
+        modules = _modules(".".join(parts[:cut]))
+        if modules:
+            return [function for module in modules for function in _within(module, parts[cut:])]
+    raise AmptuneError(f"no module named {parts[0]!r} can be imported")
+
+
+def reroute(function: FunctionType, through: Callable[..., Any]) -> None:
+    """Turn `function(*args)` into `through(original, *args)`.
+
+    The function's code is swapped, not the name that it goes by: callers that imported it by name,
+    stored it or subclassed its owner would never see a patched attribute.
+    """
+    restore(function)
+    original = FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__, original.__qualname__ = function.__kwdefaults__, function.__qualname__
+    function.__dict__.update({_ORIGINAL: original, "__signature__": inspect.signature(function)})
+    function.__code__ = _trampoline(len(function.__code__.co_freevars))
+    function.__defaults__ = None
+    function.__kwdefaults__ = {"_amptune_through": through, _ORIGINAL: original}
+
+
+def restore(function: FunctionType) -> None:
+    original = function.__dict__.pop(_ORIGINAL, None)
+    if original is not None:
+        del function.__dict__["__signature__"]
+        function.__code__ = original.__code__
+        function.__defaults__, function.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+
+
+def code_of(function: FunctionType) -> CodeType:
+    """The function's own code, whether or not it is rerouted."""
+    return function.__dict__.get(_ORIGINAL, function).__code__
+
+
+def live_functions() -> list[FunctionType]:
+    return [item for item in gc.get_objects() if type(item) is FunctionType]
+
+
+def _modules(name: str) -> list[ModuleType]:
+    """The module, and the running script if that is the same file under the name `__main__`."""
+    found = []
+    for alias in ("__main__", "__mp_main__"):
+        script = sys.modules.get(alias)
+        spec, file = getattr(script, "__spec__", None), getattr(script, "__file__", None)
+        if script and name == (spec.name if spec else Path(file or "").stem):
+            found.append(script)
+    if name in sys.modules or not found:
+        try:
+            found.append(importlib.import_module(name))
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise AmptuneError(f"importing {name} failed: {error}") from error
+    return list(dict.fromkeys(found))
+
+
+def _within(module: ModuleType, parts: list[str]) -> list[FunctionType]:
+    qualname = ".".join(parts)
+    if "<" in qualname:  # a closure or lambda has no attribute to look up
+        copies = {id(f.__dict__[_ORIGINAL]) for f in live_functions() if _ORIGINAL in f.__dict__}
+        found = [
+            f
+            for f in live_functions()
+            if f.__qualname__ == qualname and f.__globals__ is vars(module) and id(f) not in copies
+        ]
+        if not found:
+            raise AmptuneError(f"{qualname} does not exist yet: apply the allowlist after it is defined")
+        return found
+    owner: Any = module
+    for part in parts:
+        try:
+            owner = inspect.getattr_static(owner, part)
+        except AttributeError:
+            known = [name for name in dir(owner) if not name.startswith("__")]
+            raise AmptuneError(f"there is no {part!r} in it; {suggest(part, known)}") from None
+    owner = inspect.unwrap(owner.fget if isinstance(owner, property) else getattr(owner, "__func__", owner))
+    if not isinstance(owner, FunctionType):
+        raise AmptuneError(f"it is a {type(owner).__name__}, not a Python function or method")
+    if inspect.isgeneratorfunction(owner):
+        raise AmptuneError("it is a generator, whose body runs after the call: name its caller")
+    return [owner]
+
+
+def _trampoline(cells: int) -> CodeType:
+    """Code that forwards its call. Python requires it to have as many closure cells as the code it replaces."""
+    names = ", ".join(f"cell{i}" for i in range(cells))
+    source = (
+        f"def outer({names}):\n"
+        f"    def fp32_region(*args, _amptune_through, {_ORIGINAL}, **kwargs):\n"
+        f"        if False: [{names}]\n"
+        f"        return _amptune_through({_ORIGINAL}, *args, **kwargs)\n"
+        f"    return fp32_region\n"
+    )
+    scope: dict[str, Any] = {}
+    exec(compile(source, "<amptune>", "exec"), scope)
+    return scope["outer"](*[None] * cells).__code__

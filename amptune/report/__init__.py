@@ -1,0 +1,1 @@
+"""DataFrames, plots and HTML. Reads study folders, and never imports torch."""

@@ -1,0 +1,108 @@
+"""Turn a file into a `Spec`, or into errors that give file, line, key and fix."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from amptune.errors import AmptuneError, suggest
+from amptune.formats import yaml_text
+from amptune.formats.allowlist import regions_at
+from amptune.formats.files import relative
+from amptune.formats.yaml_text import Document
+from amptune.spec.model import Spec, WorkloadSpec, file_of
+
+_USUAL_NAMES = {"learning_rate": "lr", "min": "low", "max": "high", "n_trials": "trials", "dtype": "precision"}
+
+
+def load_spec(path: Path) -> tuple[Spec, Document]:
+    """The spec, with absolute paths, and its document, for errors that only show later."""
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    document = yaml_text.read(path)
+    spec = from_document(document)
+    folder = path.absolute().parent
+    if "name" not in spec.model_fields_set:
+        spec = spec.model_copy(update={"name": path.stem})
+
+    def absolute(key: str, given: str) -> str:
+        try:
+            found = (folder / Path(given).expanduser()).resolve()
+            if found.is_file():
+                return str(found)
+        except (OSError, RuntimeError, ValueError):
+            found = Path(given)
+        raise document.error(("workload", key), f"no such file: {found} (paths are relative to the spec)")
+
+    return spec.model_copy(update={"workload": _with_paths(spec.workload, absolute)}), document
+
+
+def from_document(document: Document) -> Spec:
+    if not isinstance(document.data, dict):
+        raise document.error((), "a spec is a mapping with a `workload:` key; `amptune init` writes one")
+    data = dict(document.data)
+    if data.get("name") is not None and ("name",) in document.typed:
+        data["name"] = document.typed["name",]
+    if isinstance(data.get("base"), dict) and "fp32" in data["base"]:
+        data["base"] = {**data["base"], "fp32": regions_at(document, ("base", "fp32"), data["base"]["fp32"])}
+    try:
+        spec = Spec.model_validate(data)
+    except ValidationError as error:
+        problems = [document.locate(e["loc"], _explain(e)) for e in error.errors()]
+        raise AmptuneError("\n".join(problems[:10])) from None
+    if spec.workload.kind == "torch":
+        for key in ("lr", "batch_size"):
+            if getattr(spec.base, key) is None:
+                raise document.error(("base", key), "is required for kind torch; add the value you train with")
+    return spec
+
+
+def render_spec(spec: Spec, folder: Path) -> str:
+    """The spec as YAML, with paths as seen from `folder`."""
+    workload = _with_paths(spec.workload, lambda _, path: relative(Path(path), folder))
+    data = spec.model_copy(update={"workload": workload}).model_dump(mode="json", exclude_defaults=True)
+    if "base" in data:
+        data["base"] = spec.base.model_dump(mode="json")
+    return yaml_text.dump(data)
+
+
+def _with_paths(workload: WorkloadSpec, convert: Callable[[str, str], str]) -> WorkloadSpec:
+    changes = {}
+    for key, value in workload:
+        if key in ("factory", "setup") and value and (file := file_of(value)):
+            changes[key] = f"{convert(key, str(file))}:{value.rpartition(':')[2]}"
+        elif key in ("config", "checkpoint") and value and "://" not in value and "::" not in value:
+            changes[key] = convert(key, value)
+    return workload.model_copy(update=changes)
+
+
+def _explain(error: Any) -> str:
+    kind, given = error["type"], error["input"]
+    if kind == "extra_forbidden":
+        key = str(error["loc"][-1])
+        known = _keys_at(error["loc"][:-1])
+        if _USUAL_NAMES.get(key) in known:
+            return f"unknown key; did you mean {_USUAL_NAMES[key]!r}?"
+        for section in ("base", "budget", "workload", "space"):
+            if len(error["loc"]) == 1 and key in _keys_at((section,)):
+                return f"unknown key here; indent it under `{section}:`"
+        return f"unknown key; {suggest(key, known)}"
+    if kind == "missing":
+        return "is required; add it"
+    if kind == "value_error":
+        return str(error["ctx"]["error"])
+    if kind == "model_type":
+        return f"must be a mapping with the keys {', '.join(_keys_at(error['loc']))}, not {given!r:.60}"
+    return f"{error['msg'].replace('Input should', 'must').split(', unable')[0]}, not {given!r:.60}"
+
+
+def _keys_at(location: tuple[Any, ...]) -> list[str]:
+    model: type[BaseModel] = Spec
+    for part in location:
+        if part in model.model_fields:
+            annotation = model.model_fields[part].annotation
+            for option in (annotation, *get_args(annotation)):
+                if isinstance(option, type) and not get_args(option) and issubclass(option, BaseModel):
+                    model = option
+    return list(model.model_fields)

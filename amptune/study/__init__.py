@@ -1,0 +1,1 @@
+"""What a study records, and the folder that keeps it."""

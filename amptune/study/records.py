@@ -1,0 +1,212 @@
+"""The records of a study. Their JSON is a stored format: add fields with defaults, never change one."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from amptune.spec.model import Budget
+from amptune.spec.settings import RegionEntry, Settings
+
+FORMAT = 1
+
+Stage = Literal["control", "allowlist", "repair", "search", "confirm", "margin", "replay"]
+Outcome = Literal[
+    "stable", "diverged", "not-learning", "rank-fault", "out-of-memory", "hang", "crash", "untested"
+]
+Status = Literal["stable", "unstable", "inconclusive"]
+BackendName = Literal["cuda", "emulated"]
+
+# Faults of half-precision arithmetic, which an fp32 region may cure.
+PRECISION_KINDS = frozenset({"overflow", "underflow", "lost-mantissa", "refused-operator", "headroom"})
+# Faults of the data or the code, which no precision and no rate will cure.
+WORKLOAD_KINDS = frozenset({"bad-sample", "singular-formula"})
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Finding(Record):
+    kind: str
+    message: str
+    advice: str = ""  # the next step
+    severity: Literal["fault", "warning"] = "fault"
+    precision: str | None = None
+    file: str | None = None  # relative to the folder that it was imported from
+    line: int | None = None
+    source: str | None = None
+    function: str | None = None
+    module: str | None = None
+    operator: str | None = None
+    term: str | None = None
+    sample: int | None = None
+    sample_name: str | None = None
+    step: int | None = None
+    rank: int | None = None
+    cured_by: RegionEntry | None = None
+
+    @property
+    def place(self) -> str:
+        """`file.py:12  Class.method`, as far as it is known."""
+        parts = [f"{self.file}:{self.line}" if self.file else None, self.function]
+        return "  ".join(filter(None, [*parts, f"in {self.module}" if self.module else None]))
+
+
+class Headroom(Record):
+    """The largest half-precision value in one component, before and after a trial."""
+
+    component: str
+    start: float
+    end: float
+    limit: float
+
+    @property
+    def factor(self) -> float:
+        return self.limit / max(self.start, self.end)
+
+
+class StepLog(Record):
+    step: int
+    lr: float
+    losses: dict[str, float | None]  # unweighted; None where not finite
+    grad_norm: float | None = None
+    loss_scale: float | None = None
+    skipped: bool = False
+
+
+class TrialRecord(Record):
+    format: int = FORMAT
+    number: int = 0
+    key: str = ""  # identifies the job, so that a resumed search does not run it again
+    stage: Stage
+    settings: Settings  # with the regions that the trial added
+    seed: int
+    ranks: int = 1  # processes; fewer than settings.gpus means that one process took their batches in turn
+    outcome: Outcome
+    findings: tuple[Finding, ...] = ()
+    added: tuple[RegionEntry, ...] = ()
+    probed: bool = False  # its steps were compared with their fp32 twins
+    steps: int = 0
+    steps_run: int = 0  # every forward pass, probes included
+    peak_lr: float = 0.0
+    loss_before: dict[str, tuple[float, ...]] = {}  # each unweighted term, on fixed batches, in fp32
+    loss_after: dict[str, tuple[float, ...]] = {}
+    half_share: float | None = None
+    base_half_share: float | None = None  # before it added any region
+    samples_per_second: float | None = None  # CUDA only
+    peak_memory_gb: float | None = None  # measured on CUDA, counted from tensors elsewhere
+    headroom: tuple[Headroom, ...] = ()
+    samples_swept: int = 0
+    evaluated: bool = False  # an evaluation-mode pass was compared too
+    seconds: float = 0.0
+
+    @property
+    def stable(self) -> bool:
+        return self.outcome == "stable"
+
+    @property
+    def cause(self) -> Finding | None:
+        """The fault that ended the trial."""
+        faults = (f for f in self.findings if f.severity == "fault" and f.cured_by is None)
+        return None if self.stable else next(faults, None)
+
+
+class Machine(Record):
+    backend: BackendName
+    hardware: str
+    max_ranks: int
+    native_bf16: bool = True
+    versions: dict[str, str] = {}
+
+
+class HardSamples(Record):
+    """The samples that lead the dataset in one respect, the most extreme first."""
+
+    reason: str
+    samples: tuple[int, ...]
+    crowd: bool  # also probe a whole batch of them
+
+
+class Facts(Record):
+    """What inspecting the workload found, before any trial."""
+
+    machine: Machine
+    base: Settings
+    terms: tuple[str, ...]
+    dataset_size: int
+    samples_scanned: int
+    hard: tuple[HardSamples, ...] = ()
+    warmup_steps: int = 0
+    adaptive: bool = False  # Adam-like: the rate scales with the square root of the batch size
+    sources: dict[str, str] = {}  # digests of the user's own modules, and of the resolved framework config
+    seconds: float = 0.0  # to build the workload and take a step
+    steps_run: int = 0
+    untested: tuple[str, ...] = ()
+
+
+class Tested(Record):
+    steps: int = 0  # of the longest stable trial of the config
+    seeds: int = 0
+    peak_lr: float = 0.0
+    ranks: int = 1
+    dataset_size: int = 0
+    samples_scanned: int = 0
+    samples_swept: int = 0
+
+
+class Edge(Record):
+    """The learning rate diverges somewhere between these two."""
+
+    stable: float
+    diverged: float
+    margin: float  # the diverging rate over the chosen one
+
+
+class Choice(Record):
+    """The best trial of one precision."""
+
+    precision: str
+    outcome: Outcome
+    trial: int
+    settings: Settings
+    half_share: float | None = None
+    samples_per_second: float | None = None
+    peak_memory_gb: float | None = None
+
+
+class Result(Record):
+    format: int = FORMAT
+    name: str
+    status: Status
+    backend: BackendName
+    config: Settings | None
+    half_share: float = 0.0
+    steps_run: int = 0
+    findings: tuple[Finding, ...] = ()
+    summary: str = ""
+    base: Settings
+    changes: tuple[str, ...] = ()
+    tested: Tested = Tested()
+    untested: tuple[str, ...] = ()
+    edge: Edge | None = None
+    choices: tuple[Choice, ...] = ()
+    headroom: tuple[Headroom, ...] = ()
+    trial: int | None = None  # the one that confirmed `config`
+    files: tuple[str, ...] = ()  # to use, relative to the study folder
+    command: str | None = None  # `{study}` stands for the study folder
+    machine: Machine
+    seconds: float = 0.0
+
+    @property
+    def exit_status(self) -> int:
+        return {"stable": 0, "unstable": 1, "inconclusive": 3}[self.status]
+
+
+class Manifest(Record):
+    """`study.json`: what the study is of, written before its first trial."""
+
+    format: int = FORMAT
+    name: str
+    identity: dict[str, object]  # the spec without its budget, and digests of the workload's files
+    budget: Budget
+    facts: Facts

@@ -1,0 +1,121 @@
+"""What a training is watched for. Watching only reads, so the training stays bit-identical."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from amptune.precision.compat import norms
+from amptune.precision.state import seeded
+from amptune.trial.data import Draw
+from amptune.trial.rig import FP32, Rig, Step, Weights
+
+# A loss is measured against its starting value, but never against less than this: from a converged
+# checkpoint the first steps can multiply a tiny loss by thousands, harmlessly.
+LOSS_UNIT = 1.0
+RISEN = 10.0  # times the starting loss: divergence if it lasts
+EXPLODED = 1000.0  # divergence at once
+PATIENCE = 10  # steps that a risen loss gets to come down
+MIN_SCALE = 2.0**-8  # a loss scale below this only ever falls further
+SKIP_WINDOW = 20  # half of this many steps skipped, after the scaler has settled, is no training
+STATE_PERIOD = 10  # steps between checks of weights and optimizer state, whose faults last
+
+
+@dataclass(frozen=True)
+class Alarm:
+    kind: Literal["loss", "gradient", "buffer", "state", "explosion", "scale", "exception", "skip"]
+    message: str
+    number: int
+    steps: tuple[Step, ...] = ()  # the suspect batches, as they were before anything went wrong
+    term: str | None = None
+    error: BaseException | None = None
+
+
+def fixed_losses(rig: Rig, draws: list[Draw]) -> dict[str, tuple[float, ...]]:
+    """Each unweighted term on the same batches, in fp32, leaving the model as it was."""
+    carried = rig.carried.capture()
+    moment = rig.moment() if rig.mode.half_weights else None
+    values: dict[str, list[float]] = {}
+    try:
+        if moment is not None:
+            rig.restore(moment, widen=True)
+        for draw in draws:
+            with seeded(draw.seed), rig.backend.arithmetic(FP32):
+                for name, term in rig.forward(rig.load(draw), FP32).items():
+                    values.setdefault(name, []).append(term.item())
+    finally:
+        rig.carried.restore(carried)
+        if moment is not None:
+            rig.restore(moment)
+    return {name: tuple(series) for name, series in values.items()}
+
+
+class LossLevel:
+    """Tells a loss that explodes while finite from one that is only bumpy, by asking fixed batches."""
+
+    def __init__(self, rig: Rig, draws: list[Draw]) -> None:
+        self.rig, self.draws = rig, draws
+        self.before = fixed_losses(rig, draws)
+        self.level = max(abs(self._total(self.before)), LOSS_UNIT)
+        self._trigger = EXPLODED * self.level
+        self._high_steps = 0
+
+    def observe(self, total: float) -> tuple[str, str] | None:
+        """Given a step's loss, the message and the term if the training has exploded."""
+        self._high_steps = self._high_steps + 1 if total > RISEN * self.level else 0
+        lasting = self._high_steps >= PATIENCE
+        if not lasting and total <= self._trigger:
+            return None
+        self._high_steps, self._trigger = 0, max(self._trigger, 2 * total)
+        return self.risen(RISEN if lasting else EXPLODED)
+
+    def risen(self, factor: float = RISEN, now: dict[str, tuple[float, ...]] | None = None) -> tuple[str, str] | None:
+        try:
+            now = now or fixed_losses(self.rig, self.draws)
+        except Exception as error:
+            return f"batches that ran at the start now raise {type(error).__name__}: {error}", ""
+        if self._total(now) <= factor * self.level:
+            return None
+        rises = {name: _typical(now[name]) * self.rig.settings.weight(name) for name in now}
+        term = max(rises, key=lambda name: rises[name])
+        was = _typical(self.before.get(term, (0.0,)))
+        return f"on fixed batches {term} went from {was:.4g} to {_typical(now[term]):.4g}", term
+
+    def _total(self, losses: dict[str, tuple[float, ...]]) -> float:
+        return sum(self.rig.settings.weight(name) * _typical(series) for name, series in losses.items())
+
+
+def _typical(series: Iterable[float]) -> float:
+    return statistics.median_low(value if math.isfinite(value) else math.inf for value in series)
+
+
+def first_nonfinite(tensors: dict[str, torch.Tensor]) -> str | None:
+    sizes = norms(list(tensors.values()))
+    if not sizes or torch.stack([size.to(sizes[0].device) for size in sizes]).isfinite().all():
+        return None
+    return next((name for name, t in tensors.items() if not t.to_dense().isfinite().all()), None)
+
+
+def state_of(rig: Rig, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+    """The weights and the optimizer's state, by readable name."""
+    tensors = {f"the weight {name}": p.detach() for name, p in rig.parameters.items() if p.is_floating_point()}
+    for name, parameter in rig.parameters.items():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim():
+                tensors[f"the optimizer's {key} of {name}"] = value
+    return tensors
+
+
+def unmoved(rig: Rig, optimizer: torch.optim.Optimizer, start: Weights) -> dict[str, tuple[int, int]]:
+    """For each trained parameter: its values that have a gradient yet never moved, and all with a gradient."""
+    trained = {id(p) for group in optimizer.param_groups if group["lr"] > 0 for p in group["params"]}
+    counts = {}
+    for (name, parameter), before in zip(rig.parameters.items(), start.values):
+        if id(parameter) in trained and parameter.grad is not None:
+            pulled = (parameter.grad.to_dense() != 0).cpu()
+            if pulled.any():
+                counts[name] = int((pulled & (parameter.detach().cpu() == before)).sum()), int(pulled.sum())
+    return counts

@@ -1,0 +1,92 @@
+"""Real DistributedDataParallel ranks: NCCL on GPUs, gloo on the CPU."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from amptune.precision.backend import Backend
+from amptune.study.records import Finding
+from amptune.trial.rig import Rig, Terms
+
+
+class RankFault(Exception):
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.message)
+        self.finding = finding
+
+
+def join(rendezvous: Path, rank: int, world: int, backend: Backend, one_machine: bool) -> None:
+    """Meet the other ranks through a file, so that no port is opened to find them."""
+    if one_machine:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK=str(backend.device.index or 0))
+    store = dist.FileStore(str(rendezvous), world)
+    dist.init_process_group("gloo" if backend.emulated else "nccl", store=store, rank=rank, world_size=world)
+
+
+class _Losses(nn.Module):
+    """Makes `Task.losses` the forward pass, since it may call any method of the model."""
+
+    def __init__(self, rig: Rig) -> None:
+        super().__init__()
+        self.model, self.rig = rig.model, rig
+
+    def forward(self, load: Any) -> Terms:
+        return self.rig.forward(load(), self.rig.mode)
+
+
+class Ranks:
+    """This rank's view of the others."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.rig = rig
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self._side_channel = dist.new_group(backend="gloo")  # apart from the model's own collectives
+        self.model = nn.parallel.DistributedDataParallel(
+            _Losses(rig),
+            device_ids=None if rig.backend.emulated else [rig.backend.device],
+            broadcast_buffers=False,
+            find_unused_parameters=rig.task.find_unused_parameters,
+        )
+
+    def forward(self, batch: Any, step: int) -> Terms:
+        terms: Terms = self.model(lambda: batch)  # DDP would copy a batch that it can see into
+        everyone: list[Any] = [None] * self.world
+        dist.all_gather_object(everyone, sorted(terms), group=self._side_channel)
+        for term in sorted({name for names in everyone for name in names}):
+            lacking = [rank for rank, names in enumerate(everyone) if term not in names]
+            if lacking:
+                having = next(rank for rank in range(self.world) if rank not in lacking)
+                raise RankFault(
+                    Finding(
+                        kind="rank-mismatch",
+                        message=f"at step {step} rank {lacking[0]} has no loss term {term}, but rank {having} does",
+                        advice="return every term on every rank, as `0 * prediction.sum()` where it has no targets",
+                        rank=lacking[0],
+                        step=step,
+                        term=term,
+                    )
+                )
+        return terms
+
+
+def check_used(rig: Rig, rank: int, step: int) -> None:
+    """After a backward pass: DDP waits for ever on a parameter that got no gradient, unless told to look."""
+    unused = [name for name, p in rig.parameters.items() if p.requires_grad and p.grad is None]
+    if unused and not rig.task.find_unused_parameters:
+        listed = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
+        raise RankFault(
+            Finding(
+                kind="unused-parameters",
+                message=f"at step {step} on rank {rank} these parameters got no gradient: {listed}",
+                advice="set find_unused_parameters, or add `0 * output.sum()` to the loss for a branch that is skipped",
+                rank=rank,
+                step=step,
+                module=unused[0].rpartition(".")[0] or None,
+            )
+        )

@@ -1,0 +1,160 @@
+"""The Optuna study: it proposes trials, and `journal.log` records them.
+
+Proposals come from a copy in memory, and a trial enters the journal in one line once it has finished. So
+a killed search leaves no trial RUNNING, and the journal can be rebuilt from the trials' own records.
+"""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from amptune.errors import AmptuneError
+from amptune.spec import Settings
+from amptune.study.records import StepLog, TrialRecord
+from amptune.tuning.space import SearchSpace
+
+STARTUP_TRIALS = 8
+CURVE_POINTS = 100
+
+
+class _OneWriter:
+    """The study's own lock keeps other writers out, and unlike a lock file it cannot be left behind."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+class Journal:
+    def __init__(self, file: Path, name: str, space: SearchSpace, seed: int) -> None:
+        self.file, self.space, self.seed = file.absolute(), space, seed
+        self._distributions = _distributions(space)
+        self._seen: list[FrozenTrial] = []
+        with self._quietly():
+            _mend(self.file)
+            storage = JournalStorage(JournalFileBackend(str(self.file), lock_obj=_OneWriter()))  # type: ignore[arg-type]
+            self._study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+            if not self._study.metric_names:
+                self._study.set_metric_names(["distance from base"])
+                self._study.set_user_attr("backend", space.facts.machine.backend)
+            self._keys = {trial.user_attrs.get("key") for trial in self._study.get_trials(deepcopy=False)}
+
+    def add(self, record: TrialRecord, steps: list[StepLog]) -> None:
+        with self._quietly():
+            trial = self._freeze(record, steps)
+            if record.stage in ("allowlist", "search"):
+                self._seen.append(trial)
+            if record.key not in self._keys:
+                self._study.add_trial(trial)
+                self._keys.add(record.key)
+
+    def proposals(self) -> Iterator[Settings]:
+        """Settings that TPE would try next, given the trials so far."""
+        with self._quietly():
+            sampler = optuna.samplers.TPESampler(seed=self.seed + len(self._seen), n_startup_trials=STARTUP_TRIALS)
+            study = optuna.create_study(sampler=sampler)
+            study.add_trials(self._seen)
+        while True:
+            with self._quietly():
+                params = study.ask(self._distributions).params
+            yield self._settings(params)
+
+    def _freeze(self, record: TrialRecord, steps: list[StepLog]) -> FrozenTrial:
+        settings = record.settings
+        params = {k: v for k, v in self._params(settings).items() if _permits(self._distributions.get(k), v)}
+        scratch = optuna.create_study()
+        scratch.enqueue_trial(params)
+        trial = scratch.ask({name: self._distributions[name] for name in params})
+        for entry in steps[:: len(steps) // CURVE_POINTS + 1]:
+            if None not in entry.losses.values() and not entry.skipped:
+                trial.report(sum(settings.weight(k) * (v or 0.0) for k, v in entry.losses.items()), entry.step)
+        cause = record.cause
+        attributes = {
+            **record.model_dump(include={"key", "stage", "outcome", "seed", "steps", "half_share", "peak_memory_gb"}),
+            **settings.model_dump(mode="json"),
+            "trial": record.number,
+            "cause": cause and f"{cause.kind}: {cause.place} {cause.message}",
+        }
+        for name, value in attributes.items():
+            trial.set_user_attr(name, value)
+        trial.set_constraint("unstable", 0.0 if record.stable else 1.0)
+        if record.stable:
+            return scratch.tell(trial, self.space.distance(settings))
+        return scratch.tell(trial, state=TrialState.PRUNED)
+
+    def _params(self, settings: Settings) -> dict[str, Any]:
+        axes = self.space.axes
+        return {
+            **settings.model_dump(include={"precision", "lr", "batch_size", "gpus"}),
+            **{f"loss_weights.{key}": settings.loss_weights.get(key, 1.0) for key in axes.loss_weights},
+            **{f"overrides.{key}": json.dumps(value) for key, value in settings.overrides.items()},
+        }
+
+    def _settings(self, params: dict[str, Any]) -> Settings:
+        space, axes = self.space, self.space.axes
+        overrides = {key: json.loads(params[f"overrides.{key}"]) for key in axes.overrides}
+        listed = {key: params[key] for key in ("precision", "batch_size", "gpus") if key in params}
+        settings = space.base.but(overrides={**space.base.overrides, **overrides}, **listed)
+        weights = {key: float(f"{params[f'loss_weights.{key}']:.3g}") for key in axes.loss_weights}
+        return space.with_lr(space.with_weights(settings, weights), float(f"{params.get('lr', 0):.3g}"))
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+        except OSError as error:
+            raise AmptuneError(f"cannot write {self.file}: {error.strerror or error}") from error
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+
+
+def _distributions(space: SearchSpace) -> dict[str, BaseDistribution]:
+    axes = space.axes
+    ranges = {"lr": axes.lr, **{f"loss_weights.{key}": value for key, value in axes.loss_weights.items()}}
+    lists: dict[str, Any] = {
+        "precision": axes.precision or [space.base.precision],
+        "batch_size": axes.batch_size,
+        "gpus": axes.gpus,
+        **{f"overrides.{key}": [json.dumps(c) for c in choices] for key, choices in axes.overrides.items()},
+    }
+    return {
+        **{name: CategoricalDistribution(choices) for name, choices in lists.items() if choices},
+        **{name: FloatDistribution(r.low, r.high, log=True) for name, r in ranges.items() if r},
+    }
+
+
+def _permits(distribution: BaseDistribution | None, value: Any) -> bool:
+    if isinstance(distribution, FloatDistribution):
+        return bool(distribution.low <= value <= distribution.high)
+    return isinstance(distribution, CategoricalDistribution) and value in distribution.choices
+
+
+def _mend(file: Path) -> None:
+    """Cut the journal at its first torn line: appending after one would make it unloadable."""
+    file.with_name(file.name + ".lock").unlink(missing_ok=True)
+    if not file.exists():
+        return
+    with file.open("r+b") as journal:
+        whole = 0
+        for line in journal:
+            try:
+                if not (line.endswith(b"\n") and "op_code" in json.loads(line)):
+                    break
+            except (ValueError, TypeError):
+                break
+            whole += len(line)
+        journal.truncate(whole)

@@ -1,0 +1,84 @@
+"""Mend, in fp32, settings that fail there: walk away from them in halvings until they hold and learn."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from amptune.spec import Settings
+from amptune.formats.terms import names_term
+from amptune.study.records import Stage, TrialRecord
+from amptune.tuning import learning
+from amptune.tuning.control import Control
+from amptune.tuning.lab import Lab, OutOfTrials
+
+MAX_HALVINGS = 64
+ADVICE_HALVINGS = 16  # how far a rate is followed outside the space, only to say what would work
+LADDER = 5  # rates below the edge, a factor of 4 apart, that are tried for one that learns
+WELL = 0.5  # a rate that takes this share off the loss needs no lower one beside it
+PAST_PEAK = 0.7  # of the best gain: lower rates only get slower from here
+VARIANTS = 6  # other batch sizes and overrides
+
+Line = Callable[[int], Settings]  # halvings -> settings
+
+
+def repair(lab: Lab, start: Settings, control: Control) -> None:
+    """Try what the space allows. The outcome is in `lab.records`; raises `OutOfTrials` if that is cut short."""
+    alike = (start.batch_size, start.overrides)
+    variants = [s for s in lab.space.layouts() if (s.batch_size, s.overrides) != alike]
+    variants = [s for i, s in enumerate(variants) if all(v.but(gpus=s.gpus) != s for v in variants[:i])]
+    lines = list(_lines(lab, start, control)) if control.about_rate else []
+    for line in lines[:1]:
+        follow(lab, "repair", line, from_failure=not control.too_slow)
+    for variant in variants[:VARIANTS]:
+        lab.run("repair", variant)
+    for line in lines[1:]:
+        follow(lab, "repair", line)
+
+
+def advise(lab: Lab, start: Settings) -> None:
+    """Find the edge where the space does not reach it, so that the user hears what would work."""
+    with suppress(OutOfTrials):
+        follow(lab, "control", lambda k: start.but(lr=start.lr / 2 ** min(k, ADVICE_HALVINGS)))
+
+
+def follow(lab: Lab, stage: Stage, line: Line, from_failure: bool = True) -> None:
+    """Gallop, then bisect, to the first stable point of `line`; then take a margin, and see that it learns."""
+    end = next((k for k in range(MAX_HALVINGS) if line(k) == line(k + 1)), MAX_HALVINGS)
+    failing, holding = (0 if from_failure else -1), None
+    stride = 2 if from_failure else 1
+    while holding is None and failing < end:
+        k = min(failing + stride, end)
+        failing, holding, stride = (failing, k, 0) if _holds(lab.run(stage, line(k))) else (k, None, 2 * stride)
+    if holding is None:
+        return
+    while holding - failing > 1:
+        k = (holding + failing) // 2
+        failing, holding = (failing, k) if _holds(lab.run(stage, line(k))) else (k, holding)
+    best = 0.0
+    for k in list(range(min(holding + 1, end), end + 1, 2))[:LADDER]:
+        gain = learning.total_gain(lab.run(stage, line(k)), lab.facts.base).share
+        if gain >= WELL or (best > learning.TERM_GAIN and gain < PAST_PEAK * best):
+            break
+        best = max(best, gain)
+
+
+def _holds(record: TrialRecord) -> bool:
+    """Short of the edge. A rate too small to move a weight is that too."""
+    return record.outcome in ("stable", "not-learning")
+
+
+def _lines(lab: Lab, start: Settings, control: Control) -> Iterator[Line]:
+    space = lab.space
+    if control.too_slow:
+        if space.axes.lr is not None:
+            top = space.with_lr(start, space.axes.lr.high)
+            yield lambda k: space.lowered(top, 2**k, 1)
+        return
+    term = control.fault.term if control.fault else None
+    keys = [key for key in space.axes.loss_weights if term and names_term(key, term)] or list(space.axes.loss_weights)
+    if space.axes.lr is not None:
+        yield lambda k: space.lowered(start, 2**k, 1)
+    if keys:
+        # The weights first, as far as they go, and only then the rate: the other terms keep their pace.
+        lowest = space.lowered(start, 1, 2**MAX_HALVINGS, keys)
+        reach = next(k for k in range(MAX_HALVINGS + 1) if space.lowered(start, 1, 2**k, keys) == lowest)
+        yield lambda k: space.lowered(start, 2 ** max(k - reach, 0), 2**k, keys)

@@ -1,0 +1,272 @@
+"""The search: control, allowlist, trials, confirm. Deterministic given its trials' records."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+
+from amptune.formats.allowlist import Region
+from amptune.spec import Settings
+from amptune.study.plan import Plan
+from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
+from amptune.tuning import learning, repair
+from amptune.tuning.control import Control, run_control
+from amptune.tuning.lab import Lab, OutOfTrials
+from amptune.tuning.space import same_but_rate
+from amptune.tuning.supervisor import OutOfTime
+from amptune.tuning.winner import choose
+
+CONFIRM_LENGTH = 3  # times a trial
+MARGIN_LENGTH = 4  # the edge of a short trial lies a little high, so a repair's margin is tried for longer
+MAX_CONFIRMS = 6
+MAX_LAYOUTS_EXAMINED = 12  # a precision, until one runs at all
+PROPOSALS_A_WAVE = 50  # drawn before giving up on finding a new one
+
+_ABOUT_LAYOUT = ("out-of-memory", "rank-fault", "hang", "crash", "untested")
+
+
+class Search:
+    def __init__(self, lab: Lab, judge_only: bool = False) -> None:
+        self.lab, self.space, self.judge_only = lab, lab.space, judge_only
+        self.start = self.space.layouts()[0]
+        self.control: Control | None = None
+        self.reference: TrialRecord | None = None  # the fp32 run that shows what can be learned
+        self.allowlists: dict[str, tuple[Region, ...]] = {}  # of each precision that can be made to work
+        self.rejected: list[TrialRecord] = []
+        self.workload_fault: Finding | None = None
+        self.winner: TrialRecord | None = None  # the candidate
+        self.confirmations: list[TrialRecord] = []  # and its longer runs
+        self.margin: TrialRecord | None = None
+        self.ran_out: str | None = None
+
+    def run(self) -> None:
+        try:
+            anchors = self._control()
+            if anchors:
+                self.lab.review = self._review
+                self._allowlists(anchors[0])
+                if self.workload_fault is None:
+                    self._trials(anchors)
+                    self._confirm_best()
+        except OutOfTime:
+            self.ran_out = "minutes"
+
+    def candidates(self) -> list[TrialRecord]:
+        return [
+            record
+            for record in self.lab.records
+            if record.stage in ("allowlist", "search")
+            and record.stable
+            and record.settings.precision in self.space.precisions
+            and not any(_same(record.settings, other.settings) for other in self.rejected)
+            and self._has_margin(record.settings)
+        ]
+
+    def leader(self, among: Sequence[TrialRecord] | None = None) -> TrialRecord | None:
+        return choose(self.candidates() if among is None else among, self.space.precisions, self.space.distance)
+
+    def edge_records(self, settings: Settings) -> list[TrialRecord]:
+        """Trials like `settings` that were too fast: they diverged, or learned less than slower ones."""
+        reference = self.reference
+        return [
+            record
+            for record in self.lab.records
+            if same_but_rate(record.settings, settings)
+            and record.settings.precision in ("fp32", settings.precision)
+            and record.steps_run
+            and not self._ramp_was_unfair(record)
+            and (
+                (record.cause is not None and record.cause.kind == "divergence")
+                or (reference and record.settings.lr > reference.settings.lr and self._falls_short(record, False))
+            )
+        ]
+
+    def _ramp_was_unfair(self, record: TrialRecord) -> bool:
+        return record is self.lab.records[0] and self.lab.steps > self.lab.spec.budget.steps
+
+    def _control(self) -> list[Settings]:
+        """The settings that hold and learn in fp32, the nearest first."""
+        lab = self.lab
+        self.control = control = run_control(lab, self.start)
+        if control.fault is None:
+            self.reference = control.record
+            return [self.start]
+        try:
+            repair.repair(lab, self.start, control)
+        except OutOfTrials:
+            self.ran_out = "trials"
+        if not any(r.stage == "repair" and r.stable for r in lab.records) and not self.ran_out:
+            if control.about_rate and not control.too_slow:
+                repair.advise(lab, self.start)
+        self.reference = learning.best(lab.records)
+        mended = [r for r in lab.records if r.stage == "repair" and r.stable and not self._falls_short(r, True)]
+        anchors = [r.settings for r in mended if self._has_margin(r.settings)]
+        anchors += filter(None, (self._with_margin(r.settings) for r in mended if not anchors))
+        if not mended and control.fault.kind in WORKLOAD_KINDS:
+            self.workload_fault = control.fault
+        return sorted(anchors, key=self.space.distance)
+
+    def _allowlists(self, anchor: Settings) -> None:
+        """Examine each precision in full, on the nearest layout that runs at all."""
+        base = self.space.base
+        precisions = dict.fromkeys([*self.space.precisions, base.precision])
+        if not self.lab.facts.machine.native_bf16 and base.mode.needs_ampere:
+            del precisions[base.precision]
+        first = [self._examination(anchor.but(precision=p, fp32=base.fp32)) for p in precisions]
+        for wave in range(0, len(first), self.lab.jobs):
+            for record in self.lab.run_all(first[wave : wave + self.lab.jobs]):
+                self._settle(record, anchor)
+            if self.workload_fault is not None:
+                return
+
+    def _settle(self, record: TrialRecord, anchor: Settings) -> None:
+        precision = record.settings.precision
+        layouts = (s for s in self._variants(anchor)[1:] if not self._ruled_out(s.but(precision=precision)))
+        for layout in itertools.islice(layouts, MAX_LAYOUTS_EXAMINED if precision in self.space.precisions else 0):
+            if record.outcome not in _ABOUT_LAYOUT:
+                break
+            (record,) = self.lab.run_all([self._examination(layout.but(precision=precision, fp32=record.settings.fp32))])
+        cause = record.cause
+        if cause is not None and cause.kind in WORKLOAD_KINDS:
+            self.workload_fault = cause
+        elif precision in self.space.precisions and (
+            cause is None or cause.kind in ("divergence", "not-learning", "frozen-weights") or record.outcome in _ABOUT_LAYOUT
+        ):
+            self.allowlists[precision] = record.settings.fp32
+            if cause is not None and cause.kind == "divergence":
+                self._retreat(record.settings)
+
+    def _examination(self, settings: Settings) -> Plan:
+        return self.lab.plan("allowlist", settings, probe=True, sweep_seconds=self.lab.spec.budget.scan_seconds)
+
+    def _variants(self, anchor: Settings) -> list[Settings]:
+        """`anchor`, then its repair carried over to every other layout."""
+        scale = self.space.scaled_lr
+        others = [
+            self.space.with_lr(s.but(loss_weights=anchor.loss_weights), scale(s.batch_size, anchor.lr, anchor.batch_size))
+            for s in self.space.layouts()
+        ]
+        return [anchor, *(s for s in others if not _same(s, anchor.but(precision=s.precision)))]
+
+    def _trials(self, anchors: list[Settings]) -> None:
+        """The scaled variants of the base first; then Optuna maps the rest of the space."""
+        lab = self.lab
+        variants = [*self._variants(anchors[0]), *anchors[1:2]]
+        queued = (settings.but(precision=precision) for settings in variants for precision in self.allowlists)
+        earlier = (r.settings for r in lab.stored.values() if r.stage == "search" and self._plan(r.settings).key == r.key)
+        sources = [queued, iter(list(earlier))]
+        while lab.trials_left > 0:
+            fresh = itertools.islice(lab.journal.proposals(), PROPOSALS_A_WAVE if self.space.continuous else 0)
+            wave: list[Plan] = []
+            for settings in itertools.chain(*sources, fresh):
+                tried = [r.settings for r in (*lab.records, *wave) if r.stage in ("allowlist", "search")]
+                if self._worth_trying(settings) and not any(_same(settings, other) for other in tried):
+                    wave.append(self._plan(settings))
+                if len(wave) == min(lab.jobs, lab.trials_left):
+                    break
+            if not wave:
+                return
+            lab.run_all(wave)
+
+    def _plan(self, settings: Settings) -> Plan:
+        return self.lab.plan("search", settings.but(fp32=self.allowlists.get(settings.precision, ())))
+
+    def _worth_trying(self, settings: Settings) -> bool:
+        valid = settings.precision in self.allowlists and settings.batch_size % settings.gpus == 0
+        return valid and not self._ruled_out(settings)
+
+    def _ruled_out(self, settings: Settings) -> bool:
+        """By a smaller batch that ran out of memory, or by what the same ranks did at another rate."""
+        for record in self.lab.records:
+            other = record.settings
+            if record.stage in ("control", "repair") or other.overrides != settings.overrides:
+                continue
+            fuller = other.precision == settings.precision and settings.batch_per_gpu >= other.batch_per_gpu
+            if record.outcome == "out-of-memory" and fuller and (settings.gpus > 1 or other.gpus == 1):
+                return True
+            same_ranks = (other.gpus, other.batch_size) == (settings.gpus, settings.batch_size)
+            if same_ranks and other.gpus > 1 and record.outcome in ("rank-fault", "hang", "untested"):
+                return True
+        return False
+
+    def _confirm_best(self) -> None:
+        for _ in range(MAX_CONFIRMS):
+            candidate = self.leader()
+            if candidate is None or (self.judge_only and candidate.added):
+                return
+            failure = self._confirm(candidate)
+            if failure is None:
+                self.winner = candidate
+                return
+            self.rejected.append(candidate)
+            if failure.cause is not None and failure.cause.kind in WORKLOAD_KINDS and failure.stage == "confirm":
+                self.workload_fault = failure.cause
+                return
+            if failure.stage == "margin" or (failure.cause and failure.cause.kind == "divergence"):
+                self._retreat(candidate.settings)
+            elif failure.outcome == "diverged":  # a fault of this precision, which no other rate will cure
+                self.rejected += [r for r in self.candidates() if r.settings.precision == candidate.settings.precision]
+        self.ran_out = "confirmations" if self.leader() else self.ran_out
+
+    def _confirm(self, candidate: TrialRecord) -> TrialRecord | None:
+        """Fresh seeds, a longer run, and twice the rate. Returns the trial that failed, if one did."""
+        lab, settings, seed = self.lab, candidate.settings, self.lab.spec.seed
+        repaired = self.space.repaired(settings)
+        self.confirmations, self.margin = [], None
+        if repaired:
+            self.margin = lab.run("margin", self.space.bolder(settings), seed=seed + 3, steps=MARGIN_LENGTH * lab.steps, cure=False)
+            if self._too_bold(self.margin):
+                return self.margin
+        sweep = 0.0 if candidate.samples_swept else lab.spec.budget.scan_seconds
+        for changes in (
+            {"seed": seed + 1, "steps": CONFIRM_LENGTH * lab.steps, "probe": True, "sweep_seconds": sweep},
+            {"seed": seed + 2},
+        ):
+            self.confirmations.append(record := lab.run("confirm", settings, **changes))
+            if not record.stable:
+                return record
+            settings = record.settings
+        if not repaired and not self.judge_only:
+            with suppress(OutOfTime):  # only a warning hangs on it
+                self.margin = lab.run("margin", self.space.bolder(settings).but(precision="fp32", fp32=()))
+        return None
+
+    def _too_bold(self, record: TrialRecord) -> bool:
+        return record.outcome in ("diverged", "not-learning", "crash")
+
+    def _retreat(self, settings: Settings) -> None:
+        """Offer a candidate further from the edge than one that has just failed."""
+        for _ in range(3):
+            safer = self.space.safer(settings)
+            if (further := safer and self._with_margin(safer)) is None:
+                return
+            (record,) = self.lab.run_all([self._examination(settings := further)])
+            if record.cause is None or record.cause.kind != "divergence":
+                return
+
+    def _with_margin(self, settings: Settings) -> Settings | None:
+        further: Settings | None = settings
+        while further is not None and not self._has_margin(further):
+            further = self.space.safer(further)
+        return further
+
+    def _has_margin(self, settings: Settings) -> bool:
+        """False where a trial has already shown that it has none."""
+        bolder = self.space.bolder(settings) if self.space.repaired(settings) else settings
+        return not any(record.settings.lr <= bolder.lr for record in self.edge_records(bolder))
+
+    def _falls_short(self, record: TrialRecord, each_term: bool) -> Finding | None:
+        if self.reference is None or not record.loss_after:
+            return None
+        return learning.shortfall(record, self.reference, self.space.base, each_term)
+
+    def _review(self, record: TrialRecord) -> TrialRecord:
+        """Twins vouch for each term where nothing else differs from the control; elsewhere each must learn."""
+        differs = self.space.repaired(record.settings) or record.settings.mode.half_weights
+        each_term = differs and record.stage in ("allowlist", "search")
+        if record.stable and (finding := self._falls_short(record, each_term)):
+            return record.model_copy(update={"outcome": "not-learning", "findings": (finding, *record.findings)})
+        return record
+
+
+def _same(one: Settings, other: Settings) -> bool:
+    return one.but(fp32=()) == other.but(fp32=())

@@ -1,0 +1,225 @@
+"""Put what a search found into a `Result`."""
+
+from amptune.formats.yaml_text import inline
+from amptune.spec import Settings
+from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord
+from amptune.tuning.space import same_but_rate
+from amptune.tuning.stages import Search
+
+_UNDECIDED = ("hang", "crash", "out-of-memory")  # of a control: no fp32 reference, and no verdict
+_WIDEN = {
+    "divergence": "lower space.lr.low, or let loss weights or clipping change",
+    "not-learning": "widen space.lr",
+    "out-of-memory": "add smaller values to space.batch_size, or more to space.gpus",
+    "untested": "add a count that this machine can run to space.gpus",
+    **dict.fromkeys(
+        ("sampler", "unused-parameters", "rank-mismatch", "hang"),
+        "mend the fault, or add other values to space.gpus or space.overrides",
+    ),
+    **dict.fromkeys(("optimizer", "frozen-weights"), "add fp16 or bf16 to space.precision"),
+    **dict.fromkeys(("bad-sample", "singular-formula", "crash"), "mend it; precision is not the cause"),
+}
+
+
+def conclude(search: Search, seconds: float) -> Result:
+    lab, base = search.lab, search.space.base
+    evidence = [search.winner, *search.confirmations] if search.winner else []
+    final = evidence[-1] if evidence else search.leader() if search.ran_out or search.judge_only else None
+    findings = _findings(search, final)
+    config = final.settings if final else None
+    status = _status(search, final)
+    if search.judge_only:
+        config = base
+    shown = next((r for r in lab.records if r.stage == "allowlist"), None) if search.judge_only else None
+    share = shown.base_half_share if shown else final.half_share if final else None
+    edge = _edge(search, config if status == "stable" else None)
+    if edge is not None:
+        findings = [_with_edge(finding, edge, search) for finding in findings]
+    return Result(
+        name=lab.spec.name,
+        status=status,
+        backend=lab.facts.machine.backend,
+        config=config,
+        half_share=share or 0.0,
+        steps_run=lab.facts.steps_run + sum(record.steps_run for record in lab.records),
+        findings=tuple(findings),
+        summary=_summary(search, status, config, findings),
+        base=base,
+        changes=_changes(search, config) if config else (),
+        tested=_tested(search, evidence or [r for r in lab.records if r.stage in ("control", "allowlist")]),
+        untested=_untested(search, evidence),
+        edge=edge,
+        choices=_choices(search),
+        headroom=next((r.headroom for r in reversed([*filter(None, [final]), *evidence]) if r.headroom), ()),
+        trial=search.confirmations[0].number if evidence else final.number if final else None,
+        machine=lab.facts.machine,
+        seconds=round(seconds, 1),
+    )
+
+
+def _status(search: Search, final: TrialRecord | None) -> Status:
+    if search.judge_only and final is not None and final.settings.fp32 != search.space.base.fp32:
+        return "unstable"
+    if search.winner is not None:
+        return "stable"
+    if search.workload_fault is not None:
+        return "unstable"
+    examined = [record for record in search.lab.records if record.stage == "allowlist"]
+    no_reference = search.reference is None and search.control and search.control.record.outcome in _UNDECIDED
+    untestable = any(record.outcome == "untested" for record in examined) or not search.space.precisions
+    return "inconclusive" if search.ran_out or no_reference or untestable else "unstable"
+
+
+def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
+    """What stood between the base and the winner, and what to watch for."""
+    if search.workload_fault is not None:
+        return [search.workload_fault]
+    space, found = search.space, []
+    if search.control is not None and search.control.fault is not None:
+        found.append(search.control.fault)
+    order = space.precisions
+    preferred = order[: order.index(final.settings.precision) + 1] if final else order
+    own = [r for r in (search.winner, *search.confirmations) if r and search.winner] or [final]
+    for record in search.lab.records:
+        if record.stage in ("allowlist", "confirm") and record.settings.precision in (*preferred, space.base.precision):
+            found += [f for f in record.findings if f.severity == "fault" or record in own]
+        elif record in own:
+            found += record.findings
+        elif record.stage == "margin" and not final and record.cause:
+            found.append(record.cause)
+    margin = search.margin
+    if search.winner and margin and margin.outcome in ("diverged", "crash"):
+        message = f"the learning rate has no margin: twice it ({margin.settings.lr:.3g}) diverges at step {margin.steps}"
+        found.append(Finding(kind="margin", severity="warning", message=message, advice="halve it, or run with amptune.Guard"))
+    distinct: dict[object, Finding] = {}
+    for finding in found:
+        rate = finding.kind in ("divergence", "not-learning")
+        distinct.setdefault(finding.kind if rate else (finding.kind, finding.precision, finding.file, finding.line), finding)
+    return sorted(distinct.values(), key=lambda finding: finding.severity)
+
+
+def _edge(search: Search, config: Settings | None) -> Edge | None:
+    settings = config or search.start
+    if config is not None and not search.space.rate_moved(config):
+        return None
+    too_fast = min((record.settings.lr for record in search.edge_records(settings)), default=None)
+    alike = (r.settings.lr for r in search.lab.records if r.stable and same_but_rate(r.settings, settings))
+    holds = max((lr for lr in alike if too_fast and lr < too_fast), default=None)
+    if too_fast is None or holds is None:
+        return None
+    return Edge(stable=holds, diverged=too_fast, margin=too_fast / (config.lr if config else holds / 2))
+
+
+def _with_edge(finding: Finding, edge: Edge, search: Search) -> Finding:
+    if finding.kind != "divergence":
+        return finding
+    safe = edge.diverged / edge.margin
+    advice = f"the edge lies between {edge.stable:.3g} and {edge.diverged:.3g}; {safe:.3g} is safely below it"
+    return finding.model_copy(update={"advice": advice})
+
+
+def _summary(search: Search, status: Status, config: Settings | None, findings: list[Finding]) -> str:
+    if status == "stable" and config is not None:
+        count = len(config.fp32)
+        regions = f", with {count} fp32 region{'s' * (count > 1)}" if count else ""
+        return f"trains as fp32 does in {config.precision}{regions}" if config.mode.half else f"trains in {config.precision}"
+    if not search.space.precisions:
+        return "this GPU has no native bf16 or tf32: add fp16 or fp32 to space.precision"
+    if search.ran_out and status == "inconclusive":
+        raise_it = {"confirmations": "narrow the space"}.get(search.ran_out, f"raise budget.{search.ran_out} and run again")
+        return f"the {search.ran_out} ran out before a config was confirmed: {raise_it}"
+    faults = [finding for finding in findings if finding.severity == "fault"]
+    uncured = next((finding for finding in reversed(faults) if finding.cured_by is None), None)
+    if search.judge_only and faults:
+        cure = "`amptune search` writes the cure" if uncured is None else "see the findings"
+        return f"does not train as it should in {search.space.base.precision}: {cure}"
+    if uncured is None:
+        return "no config both held and learned with a margin: widen space.lr"
+    reference = "no fp32 reference could be had" if status == "inconclusive" and not search.reference else ""
+    widen = _WIDEN.get(uncured.kind, "mend the line, or add bf16 or fp32 to space.precision")
+    if uncured.kind == "divergence" and search.space.axes.lr is None:
+        widen = "add space.lr, so that the learning rate may change"
+    return f"{reference or 'nothing in the space is stable'} ({uncured.kind}): {widen}"
+
+
+def _changes(search: Search, config: Settings) -> tuple[str, ...]:
+    space, base = search.space, search.space.base
+    control = search.control.fault if search.control else None
+    repair = f"the base {'diverges' if control.kind == 'divergence' else 'fails'} in fp32 too" if control else None
+
+    def why(axis: str) -> str:
+        """The fault of the nearest trial that kept the base's value."""
+        kept = (r for r in search.lab.records if r.stage in ("allowlist", "confirm") and r.cause)
+        cause = next((r.cause for r in kept if getattr(r.settings, axis) == getattr(base, axis)), None)
+        if cause is not None:
+            return f"the base value fails: {cause.kind}"
+        if repair and axis != "precision":
+            return repair
+        listed = getattr(space.axes, axis)
+        if not listed or (isinstance(listed, list) and getattr(base, axis) in listed):
+            return "faster" if search.lab.facts.machine.backend == "cuda" else "preferred in the space"
+        return "the base value is outside the space"
+
+    changes = [
+        f"{axis}: {getattr(base, axis)} -> {getattr(config, axis)} ({why(axis)})"
+        for axis in ("precision", "batch_size", "gpus")
+        if getattr(base, axis) != getattr(config, axis)
+    ]
+    if config.lr != base.lr:
+        scaled = config.lr == space.scaled_lr(config.batch_size)
+        changes.append(f"lr: {base.lr:.4g} -> {config.lr:.4g} ({'scaled with the batch size' if scaled else why('lr')})")
+    elif config.batch_size != base.batch_size and space.axes.lr is None:
+        changes.append(f"lr: stays {base.lr:.4g} (add space.lr to have it scale with the batch size)")
+    for axis, unset in (("loss_weights", 1), ("overrides", "unset")):
+        old, new = getattr(base, axis), getattr(config, axis)
+        changes += [
+            f"{axis}.{key}: {inline(old.get(key, unset))} -> {inline(value)} ({why(axis)})"
+            for key, value in new.items()
+            if old.get(key, unset) != value
+        ]
+    return (*changes, *(f"fp32: {region}" for region in config.fp32 if region not in base.fp32))
+
+
+def _tested(search: Search, records: list[TrialRecord]) -> Tested:
+    facts = search.lab.facts
+    return Tested(
+        steps=max((record.steps for record in records), default=0),
+        seeds=len({record.seed for record in records}),
+        peak_lr=max((record.peak_lr for record in records), default=0.0),
+        ranks=max((record.ranks for record in records), default=1),
+        dataset_size=facts.dataset_size,
+        samples_scanned=facts.samples_scanned,
+        samples_swept=max((record.samples_swept for record in records), default=0),
+    )
+
+
+def _untested(search: Search, evidence: list[TrialRecord]) -> tuple[str, ...]:
+    facts = search.lab.facts
+    notes = ["final accuracy, and faults that come later than the longest trial (amptune.Guard catches those)"]
+    if facts.machine.backend == "emulated":
+        notes.append("GPU speed, GPU memory and CUDA-only kernels: CUDA's autocast was emulated on the CPU")
+        if evidence and evidence[-1].settings.precision == "tf32":
+            notes.append("TF32 rounding: without a GPU, tf32 runs as fp32")
+    swept = max((record.samples_swept for record in evidence), default=0)
+    if evidence and swept < facts.dataset_size:
+        notes.append(f"{facts.dataset_size - swept} samples were not swept; budget.scan_seconds buys more")
+    if evidence and evidence[-1].settings.mode.half and not any(record.evaluated for record in evidence):
+        notes.append("evaluation mode under autocast")
+    counts = sorted(g for g in search.space.axes.gpus or [search.space.base.gpus] if g > facts.machine.max_ranks)
+    notes += [f"{count} GPUs: more than the {facts.machine.max_ranks} that can run here" for count in counts]
+    listed = search.space.axes.precision or [search.space.base.precision]
+    notes += [f"{name}: this GPU has no native support" for name in listed if name not in search.space.precisions]
+    return (*notes, *facts.untested)
+
+
+def _choices(search: Search) -> tuple[Choice, ...]:
+    """The best trial of each precision; where none is stable, its first."""
+    tried = [record for record in search.lab.records if record.stage in ("allowlist", "search")]
+    candidates, choices = search.candidates(), []
+    for precision in dict.fromkeys(record.settings.precision for record in tried):
+        own = [record for record in search.lab.records if record.settings.precision == precision]
+        failed = (r for r in own if not r.stable and r.stage in ("allowlist", "search", "confirm"))
+        record = search.leader([r for r in candidates if r in own]) or next(failed, next(r for r in tried if r in own))
+        figures = record.model_dump(include={"outcome", "half_share", "samples_per_second", "peak_memory_gb"})
+        choices.append(Choice(precision=precision, trial=record.number, settings=record.settings, **figures))
+    return tuple(choices)

@@ -1,0 +1,119 @@
+"""Carry out one job, as one rank."""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from amptune.diagnosis.examination import Examination, Reporter
+from amptune.diagnosis.sites import is_users
+from amptune.errors import AmptuneError
+from amptune.precision.backend import Backend
+from amptune.study import folder as study_folder
+from amptune.study.records import Finding, StepLog, TrialRecord
+from amptune.trial import ranks
+from amptune.trial.footprint import is_out_of_memory
+from amptune.worker import jobs
+from amptune.worker.building import build_rig
+from amptune.worker.inspection import SpecMistake, inspect_workload
+from amptune.worker.jobs import Job, Reply
+from amptune.workloads.protocol import Workload, open_workload
+
+BEAT_SECONDS = 0.5
+TRACEBACK_FRAMES = 4
+
+
+def execute(folder: Path, rank: int, threads: int, local_rank: int | None = None) -> None:
+    log = os.open(jobs.log_file(folder, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable(2, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, 2, all_threads=False)  # asked for when the job seems to hang
+    torch.set_num_threads(threads)
+    heartbeat = _heartbeat(jobs.beat_file(folder, rank))
+    heartbeat()
+    job = study_folder.load(folder / jobs.JOB, Job)
+    try:
+        reply = _dispatch(job, folder, rank, Backend.detect(rank if local_rank is None else local_rank), heartbeat)
+    except SpecMistake as error:
+        reply = Reply(error=str(error), key=error.key)
+    except AmptuneError as error:
+        reply = Reply(error=str(error))
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        reply = _reply_to(error, job)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    study_folder.save(jobs.reply_file(folder, rank), reply)
+
+
+def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]) -> Reply:
+    gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
+    if gpus > 1 and job.kind in ("inspect", "trial"):  # even alone: the user's code may call collectives
+        ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend, job.one_machine)
+    workload = open_workload(job.spec.workload, backend.device)
+    if job.kind == "inspect":
+        return inspect_workload(workload, job, backend, heartbeat)
+    if job.kind == "trial":
+        return Reply(record=_trial(workload, job, folder, rank, backend, heartbeat))
+    assert job.facts and job.winner and job.study
+    emitted = workload.emit(job.facts.base, job.winner, Path(job.study))
+    return Reply(files=emitted.files, command=emitted.command)
+
+
+def _trial(
+    workload: Workload, job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]
+) -> TrialRecord:
+    assert job.plan and job.facts
+    rig = build_rig(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank)
+    reporter = Reporter()
+    if rank == 0:
+        steps = (folder / study_folder.STEPS).open("a", buffering=1)
+
+        def log(entry: StepLog) -> None:
+            try:
+                steps.write(entry.model_dump_json() + "\n")
+            except OSError as error:
+                raise AmptuneError(f"cannot write {steps.name}: {error.strerror}") from error
+
+        def provisional(record: TrialRecord | None) -> None:
+            (folder / jobs.PROVISIONAL).unlink(missing_ok=True)
+            if record is not None:
+                study_folder.save(folder / jobs.PROVISIONAL, record)
+
+        reporter = Reporter(log, lambda: steps.truncate(0), provisional)
+    return Examination(rig, job.plan, job.facts.hard, reporter).run()
+
+
+def _reply_to(error: BaseException, job: Job) -> Reply:
+    plan = job.plan
+    if plan is not None and (is_out_of_memory(error) or isinstance(error, SystemExit) or plan.ranks > 1):
+        kind = "out-of-memory" if is_out_of_memory(error) else "crash"
+        finding = Finding(kind=kind, message=f"the trial ended with {type(error).__name__}: {error!s:.300}")
+        return Reply(record=plan.ended(kind, finding))  # type: ignore[arg-type]
+    error = error.__cause__ if type(error).__name__ == "SampleError" and error.__cause__ else error
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if is_users(frame.filename)]
+    lines = traceback.format_list((theirs or frames)[-TRACEBACK_FRAMES:]) + traceback.format_exception_only(error)
+    return Reply(error="the workload could not run:\n" + "".join(lines).rstrip()[-4000:])
+
+
+def _heartbeat(file: Path) -> Callable[[], None]:
+    last = -BEAT_SECONDS
+
+    def beat() -> None:
+        nonlocal last
+        if time.monotonic() - last >= BEAT_SECONDS:
+            last = time.monotonic()
+            with suppress(OSError):
+                file.write_text(repr(last))
+
+    return beat

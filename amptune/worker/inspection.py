@@ -1,0 +1,154 @@
+"""Look the workload over before any trial: the user's mistakes surface here, and cost no budget."""
+
+import hashlib
+import itertools
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from amptune.diagnosis.sites import is_users, short_path
+from amptune.errors import AmptuneError, suggest
+from amptune.precision import regions
+from amptune.precision.backend import Backend
+from amptune.spec import Settings, Spec
+from amptune.formats.terms import names_term
+from amptune.study.records import Facts, Machine
+from amptune.trial import data
+from amptune.trial.footprint import is_out_of_memory
+from amptune.trial.ramp import Ramp
+from amptune.trial.rig import FP32, Rig
+from amptune.trial.scan import Scan, scan
+from amptune.version import VERSION
+from amptune.worker.building import build_rig
+from amptune.worker.jobs import Job, Reply
+from amptune.workloads.protocol import Workload
+
+BATCHES_TRIED = 4  # an exception on all of them is a mistake in the code, not a bad sample
+MAX_CPU_RANKS = 8
+
+
+class SpecMistake(AmptuneError):
+    """An error about one key, to which the coordinator adds the file and line."""
+
+    def __init__(self, key: tuple[str, ...], problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+@contextmanager
+def _about(*key: str) -> Iterator[None]:
+    try:
+        yield
+    except AmptuneError as error:
+        raise SpecMistake(key, str(error)) from error
+
+
+def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: Callable[[], None]) -> Reply:
+    began, spec = time.monotonic(), job.spec
+    base = workload.complete(spec.base)
+    _check_space(workload, spec, base)
+    rig = build_rig(workload, base.but(precision="fp32"), spec.seed, backend, heartbeat)
+    with _about("base", "fp32"):
+        regions.apply(rig.model, base.fp32)
+    terms = _loss_terms(rig, spec.seed)
+    for section, patterns in (("base", base.loss_weights), ("space", spec.space.loss_weights)):
+        for pattern in patterns:
+            if terms and not any(names_term(pattern, term) for term in terms):
+                raise SpecMistake((section, "loss_weights", pattern), f"names no loss term; {suggest(pattern, terms)}")
+    adaptive = bool({"betas", "eps", "alpha"} & rig.optimizer().defaults.keys())
+    warmup, seconds = len(Ramp.of(rig).shape), time.monotonic() - began
+    found = scan(rig.task, spec.budget.scan_seconds, spec.seed, heartbeat) if job.scan else Scan(0, ())
+    own, installed = _imported()
+    facts = Facts(
+        machine=_machine(workload, backend),
+        base=base,
+        terms=terms,
+        dataset_size=len(rig.task.dataset),
+        samples_scanned=found.scanned,
+        hard=found.hard,
+        warmup_steps=warmup,
+        adaptive=adaptive,
+        sources={**own, "the config with all that it inherits": workload.fingerprint()},
+        seconds=seconds,
+        steps_run=rig.forward_passes,
+        untested=workload.untested(),
+    )
+    return Reply(facts=facts, modules=installed)
+
+
+def _check_space(workload: Workload, spec: Spec, base: Settings) -> None:
+    for section, precisions in (("base", [base.precision]), ("space", spec.space.precision or [])):
+        for precision in precisions:
+            if precision not in workload.precisions:
+                problem = f"{spec.workload.kind}'s trainer cannot run {precision}; choose from "
+                raise SpecMistake((section, "precision"), problem + ", ".join(workload.precisions))
+    workload.load()
+    with _about("base", "overrides"):
+        workload.check(base)
+    for key, choices in spec.space.overrides.items():
+        for choice in choices:
+            with _about("space", "overrides", key):
+                workload.check(base.but(overrides={**base.overrides, key: choice}))
+    batches, counts = spec.space.batch_size or [base.batch_size], spec.space.gpus or [base.gpus]
+    if all(batch % count for batch in batches for count in counts):
+        problem = f"no batch size ({batches}) is a multiple of a GPU count ({counts}); it is the total over all GPUs"
+        raise SpecMistake(("space", "gpus" if spec.space.gpus else "batch_size"), problem)
+
+
+def _loss_terms(rig: Rig, seed: int) -> tuple[str, ...]:
+    terms: dict[str, None] = {}
+    errors = []
+    draws = data.random_draws(len(rig.task.dataset), rig.settings.batch_per_gpu, seed)
+    for draw in itertools.islice(draws, 4 * BATCHES_TRIED):
+        try:
+            losses = rig.forward(rig.load(draw), FP32)
+            if not (total := rig.total(losses)).requires_grad:
+                raise RuntimeError("no loss term depends on a trainable parameter: is it detached?")
+            total.backward()
+        except Exception as error:
+            if is_out_of_memory(error):
+                return ()  # proves nothing: half precision or a smaller batch may fit
+            if isinstance(error, AmptuneError):
+                raise
+            errors.append(error)
+            continue
+        terms.update(dict.fromkeys(losses))
+        if rig.forward_passes >= BATCHES_TRIED:
+            break
+    if not terms:
+        raise errors[0]
+    return tuple(terms)
+
+
+def _imported() -> tuple[dict[str, str], tuple[str, ...]]:
+    """Digests of the user's own modules, and the names of the installed ones."""
+    own, installed = {}, []
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and Path(file).is_file() and is_users(file):
+            if {"site-packages", "dist-packages"} & set(Path(file).parts):
+                installed.append(name)
+            elif not name.startswith("__"):
+                own[short_path(file)] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+    return own, tuple(installed)
+
+
+def _machine(workload: Workload, backend: Backend) -> Machine:
+    versions = {"amptune": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
+    versions.update(workload.versions())
+    if backend.emulated:
+        hardware = f"{platform.machine()} CPU, {os.cpu_count()} cores"
+        return Machine(backend="emulated", hardware=hardware, max_ranks=MAX_CPU_RANKS, versions=versions)
+    return Machine(
+        backend="cuda",
+        hardware=torch.cuda.get_device_name(),
+        max_ranks=torch.cuda.device_count(),
+        native_bf16=torch.cuda.get_device_capability()[0] >= 8,
+        versions=versions,
+    )

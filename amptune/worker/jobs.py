@@ -1,0 +1,60 @@
+"""What the coordinator and a worker say to each other, through files in the job's folder. No torch here."""
+
+from pathlib import Path
+from typing import Literal
+
+from amptune.spec import Settings, Spec
+from amptune.study.plan import Plan
+from amptune.study.records import Facts, Record, TrialRecord
+
+JOB = "job.json"
+PROVISIONAL = "provisional.json"
+RENDEZVOUS = "rendezvous"
+
+
+class Job(Record):
+    kind: Literal["inspect", "trial", "emit", "verify"]
+    spec: Spec
+    facts: Facts | None = None
+    plan: Plan | None = None
+    winner: Settings | None = None
+    study: str | None = None
+    replays: tuple[str, ...] = ()
+    scan: bool = True
+    one_machine: bool = True
+
+    @property
+    def ranks(self) -> int:
+        return self.plan.ranks if self.plan else 1
+
+
+class Check(Record):
+    """One line of `amptune verify`."""
+
+    name: str
+    expected: str
+    found: str
+    passed: bool
+
+
+class Reply(Record):
+    error: str | None = None  # the user's mistake or ours; either stops the search
+    key: tuple[str, ...] = ()  # the spec key that the error is about
+    facts: Facts | None = None
+    modules: tuple[str, ...] = ()  # installed packages that the workload imports
+    record: TrialRecord | None = None
+    files: tuple[str, ...] = ()
+    command: str | None = None
+    checks: tuple[Check, ...] = ()
+
+
+def reply_file(folder: Path, rank: int) -> Path:
+    return folder / f"reply-{rank}.json"
+
+
+def beat_file(folder: Path, rank: int) -> Path:
+    return folder / f"beat-{rank}"
+
+
+def log_file(folder: Path, rank: int) -> Path:
+    return folder / ("output.txt" if rank == 0 else f"output-{rank}.txt")

@@ -1,0 +1,1 @@
+"""mmdetection 3, through mmengine."""

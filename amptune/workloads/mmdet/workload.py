@@ -1,0 +1,126 @@
+"""The mmdet workload."""
+
+import copy
+import hashlib
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mmcv
+import mmdet
+import mmengine
+import torch
+from mmengine.config import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import init_default_scope
+
+from amptune.formats.files import write_text
+from amptune.precision.backend import Backend
+from amptune.precision.state import seeded
+from amptune.spec import Settings
+from amptune.spec.model import Base
+from amptune.workloads.mmdet import config, emit, kernels, runner, task
+from amptune.workloads.protocol import Emitted, Trained, Workload
+from amptune.workloads.task import Task
+
+FILE = "mmdet_config.py"
+_TRAINING_KEYS = ("model", "train_dataloader", "optim_wrapper", "param_scheduler", "train_cfg", "load_from")
+
+
+class MMDetWorkload(Workload):
+    precisions = ("fp32", "tf32", "fp16", "bf16")
+
+    @cached_property
+    def _original(self) -> Config:
+        source = str(self.spec.config)
+        if "::" in source:
+            package, _, name = source.partition("::")
+            cfg = mmengine.hub.get_config(f"{package}::{name}")
+        else:
+            cfg = Config.fromfile(source)
+        init_default_scope(cfg.get("default_scope") or "mmdet")
+        if self.device.type != "cuda":
+            kernels.refuse_as_cuda_does()
+        return cfg
+
+    def load(self) -> Config:
+        return self._original
+
+    def complete(self, base: Base) -> Settings:
+        cfg = config.overridden(self.load(), base.overrides)
+        return base.completed(**config.defaults(cfg, base.gpus, base.batch_size))
+
+    def check(self, settings: Settings) -> None:
+        config.overridden(self.load(), settings.overrides)
+
+    def build(self, settings: Settings) -> Task:
+        cfg, folded = self._configured(settings)
+        sync_norm = self.device.type == "cuda" and settings.gpus > 1
+        return task.build_task(cfg, self.spec.checkpoint or cfg.get("load_from"), folded, sync_norm)
+
+    def emit(self, base: Settings, winner: Settings, folder: Path) -> Emitted:
+        cfg, folded = self._configured(winner)
+        config.set_precision(cfg, winner)
+        if winner.batch_size != base.batch_size:
+            config.rescale_schedule(cfg, base.batch_size / winner.batch_size)
+        hook: dict[str, Any] = {"fp32": [region.entry() for region in winner.fp32]}
+        if winner.mode.tf32 is not None:
+            hook["tf32"] = winner.mode.tf32
+        weighted = [term for term in self._keys_of_terms(cfg) if winner.weight(term) != 1] if winner.loss_weights else []
+        if rest := {term: winner.weight(term) for term in weighted if term not in folded}:
+            hook["loss_weights"] = rest
+        heading = f"Written by amptune: your config in {winner.precision}, for {winner.gpus} GPU(s). Do not add --amp."
+        write_text(folder / FILE, emit.render(str(self.spec.config), self.load(), cfg, hook, folder, heading))
+        script = "python tools/train.py" if winner.gpus == 1 else "bash tools/dist_train.sh"
+        return Emitted((FILE,), f"{script} {{study}}/{FILE}" + (f" {winner.gpus}" if winner.gpus > 1 else ""))
+
+    def train_emitted(self, winner: Settings, folder: Path, steps: int, backend: Backend) -> Trained:
+        self.load()
+        return runner.train(folder / FILE, self.spec.checkpoint, steps, backend)
+
+    def fingerprint(self) -> str:
+        resolved = emit.plain({key: self.load().get(key) for key in _TRAINING_KEYS})
+        return hashlib.sha256(repr(resolved).encode()).hexdigest()[:16]
+
+    def versions(self) -> dict[str, str]:
+        return {module.__name__: module.__version__ for module in (mmdet, mmcv, mmengine)}
+
+    def untested(self) -> tuple[str, ...]:
+        hooks = [config.type_name(hook) for hook in self.load().get("custom_hooks") or []]
+        return (f"what these hooks change during training: {', '.join(hooks)}",) if hooks else ()
+
+    def _configured(self, settings: Settings) -> tuple[Config, dict[str, float]]:
+        """The edited config, and the terms whose multiplier went into one of its `loss_weight` keys."""
+        cfg = config.overridden(self.load(), settings.overrides)
+        config.set_rate_and_batch(cfg, settings)
+        folded: dict[str, float] = {}
+        keys = self._keys_of_terms(cfg) if any(weight != 1 for weight in settings.loss_weights.values()) else {}
+        for key in set(filter(None, keys.values())):
+            weights = {term: settings.weight(term) for term in keys if keys[term] == key}
+            factor, *others = set(weights.values())
+            if not others and factor not in (0, 1):
+                config.scale_loss(cfg, key, factor)
+                folded.update(weights)
+        return cfg, folded
+
+    def _keys_of_terms(self, cfg: Config) -> dict[str, config.Path | None]:
+        """Which `loss_weight` governs each term. Names do not tell, so mark each key and see which terms move."""
+        marked = copy.deepcopy(cfg)
+        marks = {}
+        for number, (path, node) in enumerate(config.weighted_losses(marked).items()):
+            marks[path] = 1 + (number + 1) / 16
+            node["loss_weight"] *= marks[path]
+        dataset, collate = task.build_dataset(cfg), task.build_collate(cfg)
+        readings = []
+        for variant in (cfg, marked):
+            with seeded(0), torch.no_grad():
+                model = revert_sync_batchnorm(task.build_model(variant)).to(self.device)
+                batches = (collate([dataset[(2 * i + j) % len(dataset)] for j in range(2)]) for i in range(2))
+                readings.append([task.summed_terms(model, batch) for batch in batches])
+        keys: dict[str, config.Path | None] = {}
+        for plain, moved in zip(*readings):
+            for term, value in plain.items():
+                ratio = float(moved[term] / value) if value else math.nan
+                keys[term] = keys.get(term) or next((p for p, mark in marks.items() if abs(ratio - mark) < 1e-3), None)
+        return keys
