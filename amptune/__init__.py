@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from amptune.precision.regions import apply as apply
     from amptune.tuning.api import diagnose as diagnose
     from amptune.tuning.api import search as search
+    from amptune.tuning.verification import verify as verify
     from amptune.workloads.task import Task as Task
 
 _HOMES = {
     "Task": "amptune.workloads.task",
     "apply": "amptune.precision.regions",
     "diagnose": "amptune.tuning.api",
+    "verify": "amptune.tuning.verification",
     "search": "amptune.tuning.api",
 }
 

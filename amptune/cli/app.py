@@ -59,9 +59,10 @@ def init(
 ) -> None:
     """Write a commented base.yaml."""
     from amptune.examples import write_example
+    from amptune.tuning.starter import write_starter
 
     with _exit_statuses():
-        written = write_example(out)
+        written = write_example(out) if config is None else write_starter(config, out, setup)
         print(printable(f"wrote {written}\nnext: amptune search {written}"))
 
 
@@ -102,6 +103,22 @@ def diagnose(
             result = api.diagnose(spec, out, replay=replay, progress=progress)
         output.print_result(result, None, as_json)
     raise typer.Exit(result.exit_status)
+
+
+@app.command()
+def verify(
+    study: Annotated[Path, typer.Argument(help="The folder that `amptune search` wrote.")],
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Iterations to train for.")] = 10,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+) -> None:
+    """Train from the emitted files in the framework's own trainer, and read back what it ran with."""
+    from amptune.cli import output
+    from amptune.tuning import verification
+
+    with _exit_statuses():
+        outcome = verification.verify(study, steps=steps)
+    output.print_verification(outcome, as_json)
+    raise typer.Exit(0 if outcome.passed else 1)
 
 
 def main() -> None:

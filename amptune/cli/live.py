@@ -62,13 +62,13 @@ class TerminalProgress(Progress):
     def finished(self, record: TrialRecord, resumed: bool) -> None:
         cause, added = record.cause, len(record.added)
         if cause is not None:
-            note = f"{cause.kind}" + (f" at step {cause.step}" if cause.step is not None else "")
+            note = cause.kind * (cause.kind != record.outcome) + (f" at step {cause.step}" if cause.step is not None else "")
             note += f", {Path(cause.file).name}:{cause.line}" if cause.file else ""
         else:
             note = f"{record.steps} steps" + (f", after adding {added} fp32 region{'s' * (added > 1)}" if added else "")
         line = Text.assemble(
             printable(f"{record.number:>4} {record.stage:<9} {settings_line(record.settings):<34} "),
             (record.outcome, OUTCOME_COLOURS[record.outcome]),
-            (printable(f"  {note} ({'resumed' if resumed else f'{record.seconds:.1f} s'})"), "dim"),
+            (printable(f"  {note.strip()} ({'resumed' if resumed else f'{record.seconds:.1f} s'})"), "dim"),
         )
         self._console.print(line, soft_wrap=True)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from amptune.formats.files import printable
 from amptune.report import wording
-from amptune.study.records import Finding, Result
+from amptune.study.records import Finding, Result, Verification
 
 INDENT = " " * 10
 
@@ -36,6 +36,17 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
     if study is not None:
         _section("files", [str(study / name) for name in (*result.files, "report.html")])
         _section("train", filter(None, [wording.command_line(result, study)]))
+
+
+def print_verification(verification: Verification, as_json: bool) -> None:
+    if as_json:
+        print(verification.model_dump_json(indent=1))
+        return
+    rows = ([c.name, c.expected, c.found, "ok" if c.passed else "FAILED"] for c in verification.checks)
+    print_table(["check", "expected", "found", ""], rows)
+    verdict = Text("VERIFIED", "bold green") if verification.passed else Text("NOT VERIFIED", "bold red")
+    how = "on CUDA" if verification.backend == "cuda" else "with CUDA autocast emulated on the CPU"
+    _line(verdict, f"  on {verification.ranks} rank(s), {how}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

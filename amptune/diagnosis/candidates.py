@@ -16,6 +16,7 @@ from amptune.precision.regions import module_paths
 
 MIN_HALF_SHARE = 0.5  # a list that leaves less is no cure
 CHEAP = 0.02  # costs closer than this share of the work are equal, and the nearer region wins
+MAX_CANDIDATES = 10  # a fault
 FOLD_FROM = 3  # layers with one fault; the rest will follow
 
 
@@ -38,10 +39,8 @@ def _function_region(code: CodeType) -> Region | None:
 
 
 def covers(region: Region, site: Site) -> bool:
-    for scope in site.scopes:
+    for scope in site.bodies if region.body_only else site.scopes:
         if isinstance(scope, str):
-            if region.body_only:
-                return False
             if region.matches(scope):
                 return True
         elif region.kind == "function" and region.target.endswith(scope.co_name):
@@ -73,9 +72,9 @@ def propose(fault: Fault, reading: Reading, min_share: float = MIN_HALF_SHARE) -
         key=lambda region: (int((now - shares[region]) / CHEAP), region not in blamed),
     )
     # Last, arithmetic written inline in a function that also calls most of the model.
-    inline = [r for r in regions if r.kind == "function" and shares[r] < min_share]
-    bodies = [Region("function", region.target, body_only=True) for region in inline]
-    return whole + [body for body in bodies if covers(body, own) and share_with([body], reading) >= min_share]
+    inline = (_function_region(code) for site in fault.suspects[:2] for code in site.bodies[:2])
+    bodies = dict.fromkeys(Region("function", r.target, body_only=True) for r in inline if r and r not in whole)
+    return whole[: MAX_CANDIDATES - 2] + [body for body in bodies if share_with([body], reading) >= min_share][:2]
 
 
 def fold(regions: Sequence[Region], new: Region, model: nn.Module, reading: Reading) -> tuple[Region, ...]:

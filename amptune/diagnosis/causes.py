@@ -78,7 +78,7 @@ def _blame(failed: Pass) -> tuple[dict[str, object], str]:
         return site.describe(), f"the input is not finite, so {failed.symptom()}"
     op = event.op
     what = "the gradient of this line is" if op.backward else f"{op.name} gives"
-    cause = f"{what} {'NaN' if event.nan else 'inf'}" + (" (a zero where none may be)" if event.pole else "")
+    cause = f"{what} {'NaN' if event.nan else 'inf'}" + (" (at an argument of 0)" if event.pole else "")
     return {**op.site.describe(), "operator": op.name}, f"{cause}, so {failed.symptom()}"
 
 

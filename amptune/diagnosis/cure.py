@@ -15,7 +15,6 @@ from amptune.study.records import Finding
 from amptune.trial.rig import Step
 
 MAX_REGIONS = 40
-MAX_CANDIDATES = 10  # a fault
 MAX_DEAD_ENDS = 3  # a cure: regions that moved a fault on, only for it to prove incurable there
 MINIMISER_BUDGET = 60
 SMALL_REGION = 0.75  # the half share that a region on a hunch must leave
@@ -130,7 +129,7 @@ class Curer:
         reading = self._read(regions, witness)
         fault = _faults(witness, reading)[0]
         options = [r for r in candidates.propose(fault, reading) if r not in regions]
-        for region in options[:MAX_CANDIDATES] if len(regions) < MAX_REGIONS else ():
+        for region in options if len(regions) < MAX_REGIONS else ():
             wider = candidates.fold(regions, region, self.rig.model, reading)
             try:
                 after = _faults(witness, self._read(wider, witness))

@@ -42,8 +42,7 @@ def drifts(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = False
             continue
         errors[op] = _relative_error(op.sample, partner.sample) if op.shape == partner.shape else 1.0
         if errors[op] > VISIBLE and errors[op] > (1 if gradual else JUMP) * inherited:
-            touched = [op, *op.parents]
-            if any(o.half and o.peak < info.tiny for o in touched) and partner.peak > 0:
+            if any(near.underflows for near in (op, *op.parents)) and partner.peak > 0:
                 found.append(Drift(op, errors[op], "underflow", partner.peak))
             elif choice := _choice_behind(op):
                 # Below 1 / eps neighbouring half values are under 1 apart: scores, not positions or ids.

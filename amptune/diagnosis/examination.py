@@ -246,7 +246,7 @@ class Examination:
         if not plan.probe:
             return True
         before = self.curer.added
-        trained = rig.moment(number=plan.steps)
+        trained = replace(rig.moment(number=plan.steps), random=self.start.random)  # the same dropout, for the trend
         readings = self.survey.clear(self._probes(trained))
         swept = []
         if plan.sweep_seconds and "samples_swept" not in self.measured:
@@ -254,6 +254,8 @@ class Examination:
             for step in sweep.suspects(trained, max(self.judge.scale / 16, min(self.judge.scale, 1.0))):
                 swept += self.survey.clear([step], silent=False)
             self.measured["samples_swept"] = sweep.covered
+            if sweep.rank_fault is not None:
+                raise RankFault(sweep.rank_fault)
         if rig.task.evaluate is not False and rig.mode.half:
             steps = [replace(step, training=False) for step in self._probes(trained)[ORDINARY_PROBES - 1 :]]
             steps = [step for step in steps if self.judge.twin(step).ok]  # many models give no loss in eval

@@ -43,9 +43,9 @@ def from_event(event: Event, half: Pass, twin: Pass, mode: Mode) -> Fault:
     blamed = op
     if (event.pole or event.nan) and lost is not None and lost.lost_constant is not None:
         kind, blamed = "underflow", lost
-        message = f"{lost.lost_constant:.9g} rounds to {round(lost.lost_constant)} in {name}, {what} meets a pole"
+        message = f"{lost.lost_constant:.9g} rounds to {round(lost.lost_constant)} in {name} and {what} is handed a 0"
     elif event.pole:
-        kind, message = "underflow", f"a value that is not 0 in fp32 rounds to 0 in {name}, {what} meets a pole"
+        kind, message = "underflow", f"a value that is not 0 in fp32 rounds to 0 in {name} and {what} is handed a 0"
     elif (size := _size(event, twin)) > 0.99 * _limit(mode) or not event.nan:
         kind = "overflow"
         value = f"{size:.6g}" if size > 0.99 * _limit(mode) else f"the result of {what}"

@@ -13,8 +13,7 @@ from amptune.diagnosis.tracer import Event, Tracer
 from amptune.errors import AmptuneError
 from amptune.formats.modes import Mode
 from amptune.precision.backend import half_dtype
-from amptune.precision.compat import OperatorMode
-from amptune.trial import health
+from amptune.precision.compat import OperatorMode, first_nonfinite
 from amptune.trial.footprint import is_out_of_memory
 from amptune.trial.rig import Rig, Step
 
@@ -103,7 +102,7 @@ class Replayer:
         grads = {name: p.grad for name, p in rig.parameters.items() if p.grad is not None}
         result.terms = {name: term.item() for name, term in terms.items()}
         result.grads = {name: _sketch(grad) / scale for name, grad in grads.items()}
-        result.bad_buffer = health.first_nonfinite({name: rig.model.get_buffer(name) for name in self._buffers})
+        result.bad_buffer = first_nonfinite({name: rig.model.get_buffer(name) for name in self._buffers})
         if result.trace is not None and not result.ok:
             writers = (result.trace.writer(tensor) for tensor in (*terms.values(), *grads.values()))
             result.origin = next((op.origin for op in writers if op is not None and op.origin), None)

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from traceback import walk_tb
 from types import CodeType, FrameType, FunctionType
@@ -35,6 +36,7 @@ class Site:
     scopes: tuple[Scope, ...]  # what a region could be put on, the innermost first
     code: CodeType | None  # the innermost frame outside torch
     line: int
+    bodies: tuple[CodeType, ...] = ()  # the functions that it runs in without a module call between
 
     @property
     def module(self) -> str | None:
@@ -112,7 +114,8 @@ def _from_chain(chain: list[Any]) -> Site:
         if not (is_a_modules_own or is_plumbing or code.co_name in _COMPREHENSIONS):
             scopes.append(code)
     code, line = next((link for link in chain if not isinstance(link, str)), (None, 0))
-    return Site(tuple(scopes), code, line)
+    bodies = (link[0] for link in takewhile(lambda link: not isinstance(link, str), chain))
+    return Site(tuple(scopes), code, line, tuple(body for body in bodies if body.co_name not in _COMPREHENSIONS))
 
 
 @cache

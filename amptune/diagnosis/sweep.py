@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from amptune.diagnosis.replay import Replayer
+from amptune.diagnosis.replay import Pass, Replayer
 from amptune.diagnosis.tracer import extent
 from amptune.precision.compat import HALF, OperatorMode, no_dispatch, operator_name, tensors_in
 from amptune.precision.meter import in_backward
+from amptune.study.records import Finding
 from amptune.trial.data import Draw
+from amptune.trial.ranks import missing_term, unused_parameters
 from amptune.trial.rig import Step
 
 MAX_SUSPECTS = 6  # batches whose only symptom is one that a probe has already cleared
@@ -48,6 +50,8 @@ class Sweep:
         self._batch_size = rig.settings.batch_per_gpu
         self._position = 0
         self._probed: list[object] = []
+        self._terms: frozenset[str] | None = None
+        self.rank_fault: Finding | None = None  # a batch that would break DDP on the rank that draws it
 
     @property
     def covered(self) -> int:
@@ -65,6 +69,8 @@ class Sweep:
             result = self.replayer.run(step, mode, scale, sentinel if mode.half else None)
             self._position += self._batch_size
             self.seconds_left -= time.monotonic() - began
+            if result.ok and self.replayer.rig.settings.gpus > 1:
+                self.rank_fault = self.rank_fault or self._breaks_ranks(step, result)
             symptom = frozenset(sentinel.nonfinite), result.ok
             repeats = self._probed.count(symptom)
             if not result.forward_ok or (not result.ok and repeats < MAX_SUSPECTS) or (sentinel.nonfinite and not repeats):
@@ -74,3 +80,11 @@ class Sweep:
                 highest = sentinel.peak, step
         if highest is not None and mode.half:
             yield highest[1]
+
+    def _breaks_ranks(self, step: Step, result: Pass) -> Finding | None:
+        assert step.draw is not None
+        rig, where = self.replayer.rig, f"on the batch of samples {list(step.draw.samples[:16])}"
+        self._terms = self._terms or frozenset(result.terms)
+        if odd := sorted(self._terms ^ result.terms.keys()):
+            return missing_term(odd[0], f"the loss term {odd[0]} comes and goes with the data, as {where}")
+        return unused_parameters(rig, result.grads, where)

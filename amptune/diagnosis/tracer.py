@@ -21,7 +21,9 @@ _ALIASES = frozenset({"_unsafe_view", "unsafe_split", "detach", "set"})
 _OVERWRITES = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
 _SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full")
 _POLES = frozenset({"div", "log", "log2", "log10", "log1p", "reciprocal", "rsqrt", "pow", "xlogy", "logit", "atanh"})
-_TAKES_MINUS_INF = ("softmax", "scaled_dot_product", "exp", "sigmoid", "isneginf")
+_TAKES_MINUS_INF = ("exp", "logsumexp", "sigmoid", "isneginf")
+_PASSES_OVER = tuple("max min amax amin argmax argmin topk sort where masked_fill index gather eq lt gt le ge".split())  # noqa: SIM905
+_FILLER = 1e8  # no measured quantity is this large
 _ADDS_CONSTANT = frozenset({"add", "sub", "rsub", "clamp", "clamp_min", "clamp_max"})
 
 
@@ -52,6 +54,13 @@ class Op:
     def peak(self) -> float:
         return max(self.high, -self.low)
 
+    @property
+    def underflows(self) -> bool:
+        """Its values are all subnormal, or have become 0 although none of its inputs was."""
+        if not self.half or self.peak >= torch.finfo(self.dtype).tiny:
+            return False
+        return self.peak > 0 or (bool(self.parents) and all(parent.peak > 0 for parent in self.parents))
+
 
 @dataclass(eq=False)
 class Event:
@@ -62,13 +71,16 @@ class Event:
     negative_only: bool
     pole: bool  # it divided by zero or took its logarithm
     input_peak: float
+    filler: bool = False  # it came from a constant that stands for "never", such as -1e9 or finfo.min
     absorbed_by: set[str] = field(default_factory=set)  # operators that took the infinities and gave none
 
     @property
     def is_mask(self) -> bool:
-        """A large negative constant became -inf, and only softmax and its like ever saw it."""
-        meant = self.negative_only and not self.pole and not self.op.flops
-        return meant and all(any(part in name for part in _TAKES_MINUS_INF) for name in self.absorbed_by)
+        """The infinity does what the large value was meant to: softmax ignores it, or a choice passes it over."""
+        if self.pole or self.nan or self.op.flops or not (self.negative_only or self.filler):
+            return False
+        harmless = _TAKES_MINUS_INF * self.negative_only + _PASSES_OVER * self.filler
+        return all(name in harmless or "softmax" in name or "scaled_dot_product" in name for name in self.absorbed_by)
 
 
 class Tracer(OperatorMode):
@@ -177,7 +189,10 @@ class Tracer(OperatorMode):
         divisor = floats[-1:] if op.name == "div" else floats[:1]
         pole = op.name in _POLES and (op.name.startswith("log") or any(bool((t == 0).any()) for t in divisor))
         peak = max((abs(bound) for t in inputs for bound in extent(t)), default=0.0)
-        op.origin = Event(op, nan, not nan and not bool(tensor.isposinf().any()), pole, peak)
+        limit = torch.finfo(op.dtype).max
+        switch = op.name == "mul" and len(inputs) == 1 and bool(((inputs[0] == 0) | (inputs[0] == 1)).all())
+        filler = op.name in ("_to_copy", "add", "sub", "mul") and (peak >= _FILLER or peak == limit or switch)
+        op.origin = Event(op, nan, not nan and not bool(tensor.isposinf().any()), pole, peak, filler)
         self.events.append(op.origin)
 
 

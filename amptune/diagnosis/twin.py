@@ -172,8 +172,7 @@ class Judge:
 
     def _excess(self, half: Pass, twin: Pass, trace: Tracer, strict: bool) -> dict[str, float]:
         """The measures in which `half` is past its absolute limit."""
-        tiny = torch.finfo(half_dtype(self.mode)).tiny
-        underflows = any(op.backward and op.half and op.peak < tiny for op in trace.ops)
+        underflows = any(op.backward and op.underflows for op in trace.ops)
         limits = {"the gradient": GRADIENT_LIMIT, "the term": TERM_LIMIT}
         excess = {}
         for name, gap in self._gaps(half, twin).items():

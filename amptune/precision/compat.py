@@ -1,13 +1,15 @@
 """Private torch APIs, and those that changed between the oldest and newest supported torch."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["HALF", "OperatorMode", "no_dispatch"]
+
+Key = TypeVar("Key")
 
 HALF = (torch.float16, torch.bfloat16)
 _BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
@@ -70,3 +72,11 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
     wide = [t.float() if t.dtype in HALF else t for t in dense]
     return list(torch._foreach_norm(wide)) if wide else []
+
+
+def first_nonfinite(tensors: Mapping[Key, torch.Tensor]) -> Key | None:
+    """The key of the first tensor that holds inf or NaN. One host sync when there is none."""
+    sizes = norms(list(tensors.values()))
+    finite = torch.stack([size.to(sizes[0].device) for size in sizes]).isfinite().tolist() if sizes else []
+    suspects = (key for key, fine in zip(tensors, finite) if not fine)  # or only the norm overflowed
+    return next((key for key in suspects if not tensors[key].to_dense().isfinite().all()), None)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from amptune.precision.compat import norms
+from amptune.precision.compat import first_nonfinite
 
 INITIAL_SCALE = 2.0**16  # torch's default
 
@@ -45,9 +45,7 @@ class EmulatedScaler:
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         for grad in grads:
             grad.mul_(1 / self.get_scale())
-        sizes = norms(grads)
-        suspect = bool(sizes) and not torch.stack(sizes).isfinite().all()
-        self._overflowed = suspect and not all(grad.to_dense().isfinite().all() for grad in grads)
+        self._overflowed = first_nonfinite(dict(enumerate(grads))) is not None
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self._overflowed is None:

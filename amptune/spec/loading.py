@@ -35,7 +35,7 @@ def load_spec(path: Path) -> tuple[Spec, Document]:
             found = Path(given)
         raise document.error(("workload", key), f"no such file: {found} (paths are relative to the spec)")
 
-    return spec.model_copy(update={"workload": _with_paths(spec.workload, absolute)}), document
+    return spec.model_copy(update={"workload": with_paths(spec.workload, absolute)}), document
 
 
 def from_document(document: Document) -> Spec:
@@ -60,14 +60,14 @@ def from_document(document: Document) -> Spec:
 
 def render_spec(spec: Spec, folder: Path) -> str:
     """The spec as YAML, with paths as seen from `folder`."""
-    workload = _with_paths(spec.workload, lambda _, path: relative(Path(path), folder))
+    workload = with_paths(spec.workload, lambda _, path: relative(Path(path), folder))
     data = spec.model_copy(update={"workload": workload}).model_dump(mode="json", exclude_defaults=True)
     if "base" in data:
         data["base"] = spec.base.model_dump(mode="json")
     return yaml_text.dump(data)
 
 
-def _with_paths(workload: WorkloadSpec, convert: Callable[[str, str], str]) -> WorkloadSpec:
+def with_paths(workload: WorkloadSpec, convert: Callable[[str, str], str]) -> WorkloadSpec:
     changes = {}
     for key, value in workload:
         if key in ("factory", "setup") and value and (file := file_of(value)):

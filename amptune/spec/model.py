@@ -116,7 +116,7 @@ class Budget(Section):
     steps: Count = 50
     minutes: Positive | None = None
     memory_gb: Positive | None = None
-    scan_seconds: Positive = 20.0
+    scan_seconds: Positive = 30.0
     hang_seconds: Positive | None = None
 
 

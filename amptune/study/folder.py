@@ -14,6 +14,7 @@ from amptune.study.records import FORMAT, Manifest, Result, StepLog, TrialRecord
 Stored = TypeVar("Stored", bound=BaseModel)
 
 STEPS = "steps.jsonl"
+STABLE_FILE = "stable.yaml"
 
 
 @dataclass(frozen=True)

@@ -210,3 +210,19 @@ class Manifest(Record):
     identity: dict[str, object]  # the spec without its budget, and digests of the workload's files
     budget: Budget
     facts: Facts
+
+
+class Check(Record):
+    """One line of `amptune verify`."""
+
+    name: str
+    expected: str
+    found: str
+    passed: bool
+
+
+class Verification(Record):
+    passed: bool
+    backend: BackendName
+    ranks: int
+    checks: tuple[Check, ...]

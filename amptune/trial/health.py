@@ -8,7 +8,6 @@ from typing import Literal
 
 import torch
 
-from amptune.precision.compat import norms
 from amptune.precision.state import seeded
 from amptune.trial.data import Draw
 from amptune.trial.rig import FP32, Rig, Step, Weights
@@ -90,13 +89,6 @@ class LossLevel:
 
 def _typical(series: Iterable[float]) -> float:
     return statistics.median_low(value if math.isfinite(value) else math.inf for value in series)
-
-
-def first_nonfinite(tensors: dict[str, torch.Tensor]) -> str | None:
-    sizes = norms(list(tensors.values()))
-    if not sizes or torch.stack([size.to(sizes[0].device) for size in sizes]).isfinite().all():
-        return None
-    return next((name for name, t in tensors.items() if not t.to_dense().isfinite().all()), None)
 
 
 def state_of(rig: Rig, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:

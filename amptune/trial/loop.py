@@ -9,14 +9,14 @@ from contextlib import nullcontext
 
 import torch
 
-from amptune.precision.compat import norms
+from amptune.precision.compat import first_nonfinite, norms
 from amptune.precision.state import RandomState, Values
 from amptune.study.records import StepLog
 from amptune.trial import data, health
 from amptune.trial.data import Draw
 from amptune.trial.health import Alarm, LossLevel
 from amptune.trial.ramp import Ramp
-from amptune.trial.ranks import RankFault, Ranks, check_used
+from amptune.trial.ranks import RankFault, Ranks
 from amptune.trial.rig import Rig, Step, Terms
 
 TIMING_WARMUP = 3  # steps left out of the speed: allocator growth and kernel selection
@@ -71,7 +71,8 @@ class Training:
         share = self.ramp.share(self.number, self.steps)
         for group, peak in zip(self.optimizer.param_groups, self.ramp.peaks):
             group["lr"] = peak * share
-        self.peak_lr = max(self.peak_lr, rig.settings.lr * share)
+        lr = rig.settings.lr * self.ramp.height * share
+        self.peak_lr = max(self.peak_lr, lr)
         rig.model.zero_grad(set_to_none=True)
         starts: list[_Start] = []
         try:
@@ -88,7 +89,7 @@ class Training:
         self.scaler.unscale_(self.optimizer)
         losses, grad_norm, buffers_finite, scale = self._vital_signs(results)
         skipped = rig.mode.scales_loss and not math.isfinite(grad_norm)
-        self._log(losses, share, grad_norm, scale, skipped)
+        self._log(losses, lr, grad_norm, scale, skipped)
         if alarm := self._inspect(losses, grad_norm, buffers_finite, starts):
             return alarm
         if not skipped:
@@ -102,7 +103,7 @@ class Training:
         return self._after(losses, skipped, scale, starts)
 
     def check_state(self) -> Alarm | None:
-        name = health.first_nonfinite(health.state_of(self.rig, self.optimizer))
+        name = first_nonfinite(health.state_of(self.rig, self.optimizer))
         return Alarm("state", f"{name} is not finite", max(self.number - 1, 0)) if name else None
 
     def _draws(self) -> list[Draw]:
@@ -123,7 +124,7 @@ class Training:
             if total.requires_grad:
                 self.scaler.scale(total).backward()
         if self.ranks and syncing:
-            check_used(rig, self.ranks.rank, self.number)
+            self.ranks.check_used(self.number)
         return {name: term.detach() for name, term in terms.items()}
 
     def _vital_signs(self, results: list[Terms]) -> tuple[list[dict[str, float]], float, bool, float]:
@@ -151,7 +152,7 @@ class Training:
             for term, value in values.items():
                 if not math.isfinite(value):
                     return Alarm("loss", f"{term} is {value}", self.number, self._replayable([start]), term)
-        if not buffers_finite and (name := health.first_nonfinite(self._watched_buffers())):
+        if not buffers_finite and (name := first_nonfinite(self._watched_buffers())):
             return Alarm("buffer", f"the buffer {name} is not finite", self.number, self._replayable(starts))
         if not math.isfinite(grad_norm) and not self.rig.mode.scales_loss:
             return Alarm("gradient", f"the gradient norm is {grad_norm}", self.number, self._replayable(starts))
@@ -182,12 +183,12 @@ class Training:
         weights = self.rig.weights()
         return tuple(Step(weights, carried, random, draw, number=self.number) for draw, carried, random in starts)
 
-    def _log(self, losses: list[dict[str, float]], share: float, grad_norm: float, scale: float, skipped: bool) -> None:
+    def _log(self, losses: list[dict[str, float]], lr: float, grad_norm: float, scale: float, skipped: bool) -> None:
         means = {name: sum(batch.get(name, 0.0) for batch in losses) / len(losses) for name in losses[0]}
         self.log(
             StepLog(
                 step=self.number,
-                lr=self.rig.settings.lr * share,
+                lr=lr,
                 losses={name: value if math.isfinite(value) else None for name, value in means.items()},
                 grad_norm=grad_norm if math.isfinite(grad_norm) else None,
                 loss_scale=scale if self.rig.mode.scales_loss else None,

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -62,31 +63,31 @@ class Ranks:
             lacking = [rank for rank, names in enumerate(everyone) if term not in names]
             if lacking:
                 having = next(rank for rank in range(self.world) if rank not in lacking)
-                raise RankFault(
-                    Finding(
-                        kind="rank-mismatch",
-                        message=f"at step {step} rank {lacking[0]} has no loss term {term}, but rank {having} does",
-                        advice="return every term on every rank, as `0 * prediction.sum()` where it has no targets",
-                        rank=lacking[0],
-                        step=step,
-                        term=term,
-                    )
-                )
+                message = f"at step {step} rank {lacking[0]} has no loss term {term}, but rank {having} does"
+                raise RankFault(missing_term(term, message, rank=lacking[0], step=step))
         return terms
 
+    def check_used(self, step: int) -> None:
+        """After a backward pass: DDP waits for ever on a parameter that got no gradient, unless told to look."""
+        used = {name for name, parameter in self.rig.parameters.items() if parameter.grad is not None}
+        if finding := unused_parameters(self.rig, used, f"at step {step} on rank {self.rank}", rank=self.rank, step=step):
+            raise RankFault(finding)
 
-def check_used(rig: Rig, rank: int, step: int) -> None:
-    """After a backward pass: DDP waits for ever on a parameter that got no gradient, unless told to look."""
-    unused = [name for name, p in rig.parameters.items() if p.requires_grad and p.grad is None]
-    if unused and not rig.task.find_unused_parameters:
-        listed = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
-        raise RankFault(
-            Finding(
-                kind="unused-parameters",
-                message=f"at step {step} on rank {rank} these parameters got no gradient: {listed}",
-                advice="set find_unused_parameters, or add `0 * output.sum()` to the loss for a branch that is skipped",
-                rank=rank,
-                step=step,
-                module=unused[0].rpartition(".")[0] or None,
-            )
-        )
+
+def missing_term(term: str, message: str, **fields: Any) -> Finding:
+    advice = "return every term on every rank, as `0 * prediction.sum()` where it has no targets"
+    return Finding(kind="rank-mismatch", message=message, advice=advice, term=term, **fields)
+
+
+def unused_parameters(rig: Rig, used: Container[str], where: str, **fields: Any) -> Finding | None:
+    unused = [name for name, parameter in rig.parameters.items() if parameter.requires_grad and name not in used]
+    if not unused or rig.task.find_unused_parameters:
+        return None
+    listed = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
+    return Finding(
+        kind="unused-parameters",
+        message=f"{where} these parameters get no gradient: {listed}",
+        advice="set find_unused_parameters, or add `0 * output.sum()` to the loss for a branch that is skipped",
+        module=unused[0].rpartition(".")[0] or None,
+        **fields,
+    )

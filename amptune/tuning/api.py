@@ -55,7 +55,7 @@ def diagnose(
     target = None if out is None else StudyFolder(Path(out).expanduser())
     if target is not None and (target.manifest_file.exists() or target.journal_file.exists()):
         raise AmptuneError(f"{out} is a study, whose result.json must stay: give another --out")
-    with _scratch(loaded) as scratch, supervising(loaded, 1, launcher) as supervisor:
+    with scratch_folder(loaded) as scratch, supervising(loaded, 1, launcher) as supervisor:
         alone = loaded.model_copy(update={"space": Space()})
         replays = [] if replay is None else [replay]
         result = _run(alone, document, StudyFolder(scratch), supervisor, 1, replays, progress or Progress(), judge_only=True)
@@ -84,7 +84,7 @@ def supervising(spec: Spec, jobs: int = 1, launcher: Launcher | None = None) -> 
 
 
 @contextmanager
-def _scratch(spec: Spec) -> Iterator[Path]:
+def scratch_folder(spec: Spec) -> Iterator[Path]:
     """A cluster's nodes share the working folder, but not /tmp."""
     with tempfile.TemporaryDirectory(prefix=".amptune-", dir=Path.cwd() if spec.slurm else None) as folder:
         yield Path(folder)

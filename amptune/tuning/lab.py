@@ -113,13 +113,15 @@ class Lab:
             advice = "run where there are as many, or on Slurm"
             return plan.ended("untested", Finding(kind="untested", message=message, advice=advice))
         alone = self._job(plan.model_copy(update={"ranks": 1}), number)
-        if plan.ranks == 1 or not alone.stable:
+        foreseen = alone.outcome == "rank-fault" and alone.samples_swept  # real ranks may add the rank and step
+        if plan.ranks == 1 or not (alone.stable or foreseen):
             return alone
         plain = {"settings": alone.settings, "probe": False, "sweep_seconds": 0.0, "replays": ()}
         together = self._job(plan.model_copy(update=plain), number)
         return alone.model_copy(
             update={
-                **{name: getattr(together, name) for name in ("ranks", "outcome", "steps", "samples_per_second")},
+                **{name: getattr(together, name) for name in ("ranks", "steps", "samples_per_second")},
+                "outcome": alone.outcome if together.stable else together.outcome,
                 "findings": (*together.findings, *alone.findings),
                 "steps_run": alone.steps_run + together.steps_run,
             }
@@ -127,7 +129,7 @@ class Lab:
 
     def _job(self, plan: Plan, number: int) -> TrialRecord:
         replays = tuple(self.replays[digest] for digest in plan.replays)
-        job = Job(kind="trial", spec=self.spec, facts=self.facts, plan=plan, replays=replays)
+        job = Job(kind="trial", spec=self.spec, facts=self.facts, plan=plan, ranks=plan.ranks, replays=replays)
         folder = self.folder.trial_folder(number)
         reply = self.supervisor.run(job, folder, lambda: self.progress.polled(number, folder))
         if reply.record is None:

@@ -17,7 +17,8 @@ from amptune.tuning.winner import choose
 
 CONFIRM_LENGTH = 3  # times a trial
 MARGIN_LENGTH = 4  # the edge of a short trial lies a little high, so a repair's margin is tried for longer
-MAX_CONFIRMS = 6
+MAX_CONFIRMS = 8
+LUCKY_CONFIRMS = 3  # after this many failures, proposals that merely got by near the edge wait their turn
 MAX_LAYOUTS_EXAMINED = 12  # a precision, until one runs at all
 PROPOSALS_A_WAVE = 50  # drawn before giving up on finding a new one
 
@@ -99,8 +100,7 @@ class Search:
                 repair.advise(lab, self.start)
         self.reference = learning.best(lab.records)
         mended = [r for r in lab.records if r.stage == "repair" and r.stable and not self._falls_short(r, True)]
-        anchors = [r.settings for r in mended if self._has_margin(r.settings)]
-        anchors += filter(None, (self._with_margin(r.settings) for r in mended if not anchors))
+        anchors = [settings for record in mended if (settings := self._with_margin(record.settings))]
         if not mended and control.fault.kind in WORKLOAD_KINDS:
             self.workload_fault = control.fault
         return sorted(anchors, key=self.space.distance)
@@ -189,8 +189,9 @@ class Search:
         return False
 
     def _confirm_best(self) -> None:
-        for _ in range(MAX_CONFIRMS):
-            candidate = self.leader()
+        for attempt in range(MAX_CONFIRMS):
+            directed = [record for record in self.candidates() if record.stage == "allowlist"]
+            candidate = self.leader(directed if directed and attempt >= LUCKY_CONFIRMS else None)
             if candidate is None or (self.judge_only and candidate.added):
                 return
             failure = self._confirm(candidate)

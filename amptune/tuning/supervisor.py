@@ -103,7 +103,9 @@ def _reply(folder: Path, rank: int) -> Reply | None:
 
 
 def _succeeded(reply: Reply | None) -> bool:
-    return reply is not None and reply.error is None and (reply.record is None or reply.record.stable)
+    if reply is None or reply.error is not None:
+        return False
+    return (reply.record is None or reply.record.stable) and all(check.passed for check in reply.checks)
 
 
 def _only_suffered(reply: Reply | None) -> bool:

@@ -79,11 +79,11 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
         found.append(search.control.fault)
     order = space.precisions
     preferred = order[: order.index(final.settings.precision) + 1] if final else order
-    own = [r for r in (search.winner, *search.confirmations) if r and search.winner] or [final]
+    last_probed = search.confirmations[0] if search.winner else final  # only its warnings still hold
     for record in search.lab.records:
         if record.stage in ("allowlist", "confirm") and record.settings.precision in (*preferred, space.base.precision):
-            found += [f for f in record.findings if f.severity == "fault" or record in own]
-        elif record in own:
+            found += [f for f in record.findings if f.severity == "fault" or record is last_probed]
+        elif record in (search.winner, final):
             found += record.findings
         elif record.stage == "margin" and not final and record.cause:
             found.append(record.cause)
@@ -92,10 +92,10 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
         message = f"the learning rate has no margin: twice it ({margin.settings.lr:.3g}) diverges at step {margin.steps}"
         found.append(Finding(kind="margin", severity="warning", message=message, advice="halve it, or run with amptune.Guard"))
     distinct: dict[object, Finding] = {}
-    for finding in found:
+    for finding in sorted(found, key=lambda finding: finding.severity):
         rate = finding.kind in ("divergence", "not-learning")
         distinct.setdefault(finding.kind if rate else (finding.kind, finding.precision, finding.file, finding.line), finding)
-    return sorted(distinct.values(), key=lambda finding: finding.severity)
+    return list(distinct.values())
 
 
 def _edge(search: Search, config: Settings | None) -> Edge | None:

@@ -1,7 +1,9 @@
 """Carry out one job, as one rank."""
 
+import ctypes
 import faulthandler
 import os
+import platform
 import signal
 import sys
 import time
@@ -17,17 +19,20 @@ from amptune.diagnosis.sites import is_users
 from amptune.errors import AmptuneError
 from amptune.precision.backend import Backend
 from amptune.study import folder as study_folder
-from amptune.study.records import Finding, StepLog, TrialRecord
+from amptune.study.records import Check, Finding, StepLog, TrialRecord
 from amptune.trial import ranks
+from amptune.trial.data import SampleError
 from amptune.trial.footprint import is_out_of_memory
 from amptune.worker import jobs
 from amptune.worker.building import build_rig
 from amptune.worker.inspection import SpecMistake, inspect_workload
 from amptune.worker.jobs import Job, Reply
+from amptune.worker.verification import verify
 from amptune.workloads.protocol import Workload, open_workload
 
 BEAT_SECONDS = 0.5
 TRACEBACK_FRAMES = 4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def execute(folder: Path, rank: int, threads: int, local_rank: int | None = None) -> None:
@@ -37,6 +42,7 @@ def execute(folder: Path, rank: int, threads: int, local_rank: int | None = None
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2, all_threads=False)  # asked for when the job seems to hang
     torch.set_num_threads(threads)
+    keep_freed_memory()
     heartbeat = _heartbeat(jobs.beat_file(folder, rank))
     heartbeat()
     job = study_folder.load(folder / jobs.JOB, Job)
@@ -55,9 +61,17 @@ def execute(folder: Path, rank: int, threads: int, local_rank: int | None = None
     study_folder.save(jobs.reply_file(folder, rank), reply)
 
 
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and faulting it in again costs ten times a cast."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
 def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]) -> Reply:
     gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
-    if gpus > 1 and job.kind in ("inspect", "trial"):  # even alone: the user's code may call collectives
+    if job.ranks > 1 or (gpus > 1 and job.kind in ("inspect", "trial")):  # the user's code may call collectives
         ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend, job.one_machine)
     workload = open_workload(job.spec.workload, backend.device)
     if job.kind == "inspect":
@@ -65,6 +79,9 @@ def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Ca
     if job.kind == "trial":
         return Reply(record=_trial(workload, job, folder, rank, backend, heartbeat))
     assert job.facts and job.winner and job.study
+    if job.kind == "verify":
+        steps = job.spec.budget.steps
+        return Reply(checks=tuple(verify(workload, job.winner, Path(job.study), steps, backend, heartbeat)))
     emitted = workload.emit(job.facts.base, job.winner, Path(job.study))
     return Reply(files=emitted.files, command=emitted.command)
 
@@ -99,11 +116,14 @@ def _reply_to(error: BaseException, job: Job) -> Reply:
         kind = "out-of-memory" if is_out_of_memory(error) else "crash"
         finding = Finding(kind=kind, message=f"the trial ended with {type(error).__name__}: {error!s:.300}")
         return Reply(record=plan.ended(kind, finding))  # type: ignore[arg-type]
-    error = error.__cause__ if type(error).__name__ == "SampleError" and error.__cause__ else error
+    error = error.__cause__ if isinstance(error, SampleError) and error.__cause__ else error
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if is_users(frame.filename)]
     lines = traceback.format_list((theirs or frames)[-TRACEBACK_FRAMES:]) + traceback.format_exception_only(error)
-    return Reply(error="the workload could not run:\n" + "".join(lines).rstrip()[-4000:])
+    text = "".join(lines).rstrip()[-4000:]
+    if job.kind == "verify":
+        return Reply(checks=(Check(name="training", expected="runs", found=text, passed=False),))
+    return Reply(error=f"the workload could not run:\n{text}")
 
 
 def _heartbeat(file: Path) -> Callable[[], None]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from amptune.spec import Settings, Spec
 from amptune.study.plan import Plan
-from amptune.study.records import Facts, Record, TrialRecord
+from amptune.study.records import Check, Facts, Record, TrialRecord
 
 JOB = "job.json"
 PROVISIONAL = "provisional.json"
@@ -22,19 +22,7 @@ class Job(Record):
     replays: tuple[str, ...] = ()
     scan: bool = True
     one_machine: bool = True
-
-    @property
-    def ranks(self) -> int:
-        return self.plan.ranks if self.plan else 1
-
-
-class Check(Record):
-    """One line of `amptune verify`."""
-
-    name: str
-    expected: str
-    found: str
-    passed: bool
+    ranks: int = 1
 
 
 class Reply(Record):

@@ -13,9 +13,9 @@ from amptune.precision import compat, regions
 from amptune.precision.backend import Backend, half_dtype
 from amptune.precision.state import Carried, seed_everything, seeded
 from amptune.spec import Settings
+from amptune.study.records import Check
 from amptune.trial.rig import FP32, Rig
 from amptune.worker.building import build_rig
-from amptune.worker.jobs import Check
 from amptune.workloads.protocol import Trained, Workload
 
 EXACT = 1e-3  # relative; two fp32 runs of one batch

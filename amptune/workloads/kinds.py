@@ -10,8 +10,22 @@ KINDS = {
 }
 
 
+# Keys worth searching when a run is unstable, as hints in the spec that `amptune init` writes.
+OVERRIDE_HINTS = {
+    "mmdet": ("optim_wrapper.clip_grad: [{max_norm: 35}, {max_norm: 1}]", "find_unused_parameters: [false, true]"),
+    "detectron2.yaml": ("SOLVER.CLIP_GRADIENTS.ENABLED: [false, true]", "SOLVER.WARMUP_ITERS: [1000, 4000]"),
+    "detectron2": ("train.ddp.find_unused_parameters: [false, true]",),
+}
+
+
+def override_hints(kind: str, config: Path) -> tuple[str, ...]:
+    return OVERRIDE_HINTS.get(kind + config.suffix, OVERRIDE_HINTS[kind])
+
+
 def guess_kind(config: Path) -> str:
     """Tell the frameworks' configs apart by their text, without running them."""
+    if "::" in str(config):
+        return "mmdet"
     if config.suffix != ".py":
         return "detectron2"
     text = config.read_text(errors="replace")

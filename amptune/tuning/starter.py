@@ -1,0 +1,74 @@
+"""`amptune init CONFIG`: a commented spec, with the config's real values."""
+
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from amptune.errors import AmptuneError
+from amptune.formats.files import comment, relative, write_new
+from amptune.formats.yaml_text import inline
+from amptune.spec import Spec, WorkloadSpec
+from amptune.spec.loading import with_paths
+from amptune.study.records import Facts
+from amptune.tuning.api import inspect, scratch_folder, supervising
+from amptune.workloads.kinds import guess_kind, override_hints
+
+RATE_RANGE = (1 / 100, 2)  # times the config's rate
+
+
+def write_starter(config: str, folder: Path, setup: str | None) -> Path:
+    def absolute(key: str, given: str) -> str:
+        path = Path(os.path.expanduser(given))  # noqa: PTH111
+        if not path.is_file():
+            raise AmptuneError(f"no such file: {given}")
+        return str(path.resolve())
+
+    try:
+        workload = with_paths(WorkloadSpec(kind="mmdet", config=config, setup=setup), absolute)
+    except ValidationError:
+        raise AmptuneError(f"--setup must name a function, as in train_net.py:register, not {setup!r}") from None
+    source = Path(str(workload.config))
+    spec = Spec(workload=workload.model_copy(update={"kind": guess_kind(source)}))
+    with scratch_folder(spec) as scratch, supervising(spec) as supervisor:
+        facts = inspect(spec, None, supervisor, scratch, scan=False)
+    seen_from_there = with_paths(spec.workload, lambda _, path: relative(Path(path), folder))
+    return write_new(folder / "base.yaml", _render(source, seen_from_there, facts))
+
+
+def _render(source: Path, workload: WorkloadSpec, facts: Facts) -> str:
+    base = facts.base
+    precision = base.precision if base.mode.half else "fp16"
+    precisions = list(dict.fromkeys([precision, "fp16", "bf16", "fp32"]))
+    low, high = (float(f"{base.lr * factor:.3g}") for factor in RATE_RANGE)
+    terms = list(dict.fromkeys(term.rpartition(".")[2] for term in facts.terms))
+    weights = "".join(comment(f"  {inline('*' + term)}: {{low: 0.25, high: 2}}", "  ") for term in terms)
+    overrides = "".join(comment(f"  {hint}", "  ") for hint in override_hints(workload.kind, source))
+    return f"""\
+# Run `amptune search base.yaml`. Paths are relative to this file.
+name: {inline(source.stem)}
+workload:
+  kind: {workload.kind}
+  config: {inline(workload.config)}
+  setup: {inline(workload.setup)}   # file.py:function, called first: your datasets, plugins and config keys
+  checkpoint: null   # start trials from these weights; some faults need a trained model
+
+base:   # what you run today
+  precision: {precision}{"" if base.mode.half else "   # your config trains in fp32"}
+  lr: {inline(base.lr)}
+  batch_size: {base.batch_size}   # total over all GPUs: change it with gpus
+  gpus: {base.gpus}
+
+space:   # what may change; an axis left out keeps its base value
+  precision: {inline(precisions)}   # in order of preference
+  lr: {inline({"low": low, "high": high})}   # moves only if the base rate fails
+  # batch_size: {inline([base.batch_size, 2 * base.batch_size])}
+  # gpus: [1, 2]
+{comment("The loss terms are " + ", ".join(facts.terms), "  ")}\
+  # loss_weights:
+{weights}\
+  # overrides:
+{overrides}
+budget: {{trials: 8, steps: 50}}   # also `minutes`, and `memory_gb` a GPU
+seed: 0
+"""

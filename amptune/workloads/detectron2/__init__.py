@@ -1,0 +1,1 @@
+"""detectron2, with yacs configs and LazyConfig."""

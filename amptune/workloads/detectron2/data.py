@@ -1,0 +1,52 @@
+"""Take detectron2's training loader apart, into a dataset that can be indexed and a sampler that loads nothing."""
+
+import copy
+import itertools
+import random
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from detectron2.data.common import AspectRatioGroupedDataset, MapDataset, ToIterableDataset
+from detectron2.structures import BoxMode
+
+from amptune.errors import AmptuneError
+
+
+class Data:
+    def __init__(self, loader: Any) -> None:
+        self._grouped = False
+        while not isinstance(loader, ToIterableDataset):
+            self._grouped |= isinstance(loader, AspectRatioGroupedDataset)
+            loader = getattr(loader, "dataset", getattr(loader, "_dataset", None))
+            if loader is None:
+                raise AmptuneError("the training loader must come from build_detection_train_loader, on a list")
+        self.dataset, self._sampler = loader.dataset, loader.sampler
+        self._dicts = self.dataset._dataset if isinstance(self.dataset, MapDataset) else self.dataset
+
+    def epoch(self, dataset: Any, batch_size: int, rank: int, world: int) -> list[list[int]]:
+        """The stream is endless, so this is as many batches as cover the data once."""
+        sampler = copy.copy(self._sampler)
+        vars(sampler).update(_rank=rank, _world_size=world, _seed=random.randrange(2**31))
+        wanted = max(len(dataset) // (batch_size * world), 1)
+        batches: list[list[int]] = []
+        buckets: dict[bool, list[int]] = {}
+        for index in map(int, itertools.cycle(sampler)):
+            entry = self._dicts[index] if self._grouped else {}
+            wide = entry.get("width", 0) > entry.get("height", 0)
+            buckets.setdefault(wide, []).append(index)
+            if len(buckets[wide]) == batch_size:
+                batches.append(buckets.pop(wide))
+            if len(batches) == wanted:
+                break
+        return batches
+
+    def annotations(self, index: int) -> dict[str, np.ndarray]:
+        """The boxes, in thousandths of the longer side, since the mapper resizes every image."""
+        entry = self._dicts[index]
+        objects = [item for item in entry.get("annotations", ()) if not item.get("iscrowd") and len(item["bbox"]) == 4]
+        boxes = [BoxMode.convert(item["bbox"], item["bbox_mode"], BoxMode.XYXY_ABS) for item in objects]
+        return {"boxes": np.reshape(boxes, (-1, 4)) * 1000 / max(entry.get("width", 0), entry.get("height", 0), 1)}
+
+    def name(self, index: int) -> str | None:
+        return PurePath(self._dicts[index].get("file_name", "")).name or None

@@ -1,0 +1,22 @@
+"""The one line that an emitted yacs config needs: `import amptune.workloads.detectron2.register`.
+
+Put it at the top of the training script, where spawned workers run it too. Without it detectron2 refuses
+the config's AMPTUNE section, so the allowlist is never dropped silently.
+"""
+
+from typing import Any
+
+from detectron2.config import CfgNode, defaults
+from detectron2.modeling import META_ARCH_REGISTRY
+from torch import nn
+
+from amptune.workloads.detectron2.model import prepare
+
+defaults._C.AMPTUNE = CfgNode({"META_ARCHITECTURE": "", "PRECISION": "fp16", "FP32": [], "LOSS_WEIGHTS": []})
+
+
+@META_ARCH_REGISTRY.register()
+def AmptuneModel(cfg: Any) -> nn.Module:
+    own = cfg.AMPTUNE
+    model = META_ARCH_REGISTRY.get(own.META_ARCHITECTURE)(cfg)
+    return prepare(model, own.PRECISION, own.FP32, own.LOSS_WEIGHTS)

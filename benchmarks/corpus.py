@@ -1,0 +1,47 @@
+"""Does every corpus case get its right answer? `python -m benchmarks.corpus [--seeds N] [NAME...]`"""
+
+import argparse
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import amptune
+from amptune.tuning.launcher import LocalLauncher
+from tests.corpus.cases import CASES, Case
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only the cases whose name holds one of these")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--verbose", action="store_true", help="print every finding")
+    options = parser.parse_args()
+    cases = [case for case in CASES if not options.names or any(name in case.name for name in options.names)]
+    runs = [(case, seed) for seed in range(options.seeds) for case in cases]
+
+    def judge(run: tuple[Case, int]) -> bool:
+        case, seed = run
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                result = amptune.search(case.spec(folder, seed=10 * seed), Path(folder, "study"), launcher=launcher)
+            except amptune.AmptuneError as error:
+                print(f"WRONG {case.name}: {error}", flush=True)
+                return False
+        mistakes = case.mistakes(result)
+        regions = ", ".join(map(str, result.config.fp32)) if result.config else ""
+        lines = [f"{'WRONG' if mistakes else 'right'} {case.name} seed {10 * seed} ({result.seconds} s, {result.backend}) {regions}"]
+        if mistakes or options.verbose:
+            lines += [*mistakes, *(f"{f.severity} {f.kind} {f.place}: {f.message}" for f in result.findings)]
+        print("\n      ".join(lines), flush=True)
+        return not mistakes
+
+    with closing(LocalLauncher(jobs=2)) as launcher, ThreadPoolExecutor(2) as pool:
+        right = sum(pool.map(judge, runs))
+    print(f"{right} of {len(runs)} right ({len(cases)} cases, {options.seeds} seeds)")
+    return int(right < len(runs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

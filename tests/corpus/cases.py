@@ -1,0 +1,135 @@
+"""The corpus: each workload, the settings under which it misbehaves, and the right answer."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Case:
+    row: str  # the kind of fault
+    factory: str  # file:function
+    kinds: tuple[str, ...] = ()  # each must be found; none for a healthy workload
+    source: str | None = None  # a piece of the line to blame
+    cured: bool = False  # by an allowlist
+    sample: int | None = None
+    base: dict = field(default_factory=dict)
+
+    @property
+    def name(self):
+        return self.factory.partition(":")[2] + ("-bf16" if self.precision == "bf16" else "")
+
+    @property
+    def precision(self):
+        return self.base.get("precision", "fp16")
+
+    def spec(self, folder, **more):
+        return write_spec(folder, self.factory, **{"base": self.base, **more})
+
+    def mistakes(self, result):
+        """How a search's result departs from the right answer."""
+        faults = [f for f in result.findings if f.severity == "fault"]
+        regions = result.config.fp32 if result.config else ()
+        problems = [f"no {kind} finding" for kind in self.kinds if kind not in {f.kind for f in faults}]
+        checks = {
+            f"status is {result.status}": result.status == ("stable" if self.cured or not self.kinds else "unstable"),
+            f"allowlist is {list(map(str, regions))}": bool(regions) == self.cured and len(regions) <= 3,
+            f"half share is {result.half_share}": not self.cured or result.half_share >= 0.5,
+            "blames another line": not self.source or any(self.source in (f.source or "") for f in faults),
+            "names another sample": self.sample is None or self.sample in [f.sample for f in faults],
+            "raises a false alarm": bool(self.kinds) or (not faults and result.config == result.base),
+        }
+        return problems + [problem for problem, fine in checks.items() if not fine]
+
+
+def write_spec(folder, factory, base=None, budget=None, **more):
+    file, _, function = factory.partition(":")
+    spec = {
+        "name": function,
+        "workload": {"kind": "torch", "factory": f"{FOLDER / file}.py:{function}"},
+        "base": {"precision": "fp16", "lr": 3e-3, "batch_size": 16, **(base or {})},
+        "budget": {"steps": 20, **(budget or {})},
+        **more,
+    }
+    path = Path(folder) / "base.yaml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml.safe_dump(spec))
+    return path
+
+
+def _cured(row, factory, kinds, source, **base):
+    return Case(row, factory, tuple(kinds.split()), source, cured=True, base=base)
+
+
+CURED = [
+    _cured("activation overflow", "overflowing:loud_projection", "overflow", "self.wo("),
+    _cured("activation overflow", "overflowing:raw_pixels", "overflow", None),
+    _cured("overflow between modules", "overflowing:residual_sum", "overflow", "a + b"),
+    _cured("overflow between modules", "overflowing:attention_scores", "overflow", "scores = "),
+    _cured("reduction or normaliser", "overflowing:sum_before_dividing", "overflow", "weights @ features"),
+    _cured("reduction or normaliser", "overflowing:silent_normaliser", "overflow", "normaliser = "),
+    _cured("reduction or normaliser", "overflowing:inline_normaliser", "overflow", "pixels = "),
+    _cured("box geometry", "overflowing:large_boxes", "overflow", "area_a = "),
+    _cured("box geometry", "overflowing:box_diagonals", "overflow", "diagonal = "),
+    _cured("swallowed overflow", "overflowing:swallowed_by_argmin", "overflow", "einsum"),
+    _cured("swallowed overflow", "overflowing:swallowed_by_clamp", "overflow", "energy * energy"),
+    _cured("vanishing epsilon or clamp", "rounding:vanishing_epsilon", "underflow", "1e-12"),
+    _cured("vanishing epsilon or clamp", "rounding:vanishing_clamp", "underflow", "1 - 1e-4"),
+    _cured("mask constant", "overflowing:mask_constant", "overflow", "-1e9"),
+    _cured("mask constant", "overflowing:banned_class", "overflow", "-1e30"),
+    _cured("lost mantissa", "rounding:rounded_positions", "lost-mantissa", "position.to", precision="bf16"),
+    _cured("lost mantissa", "rounding:rounded_class_ids", "lost-mantissa", "rows", precision="bf16"),
+    _cured("lost mantissa", "rounding:rounded_coordinates", "lost-mantissa", "type_as", precision="bf16"),
+    _cured("refused operator", "rounding:probability_cross_entropy", "refused-operator", "m.criterion"),
+    _cured("refused operator", "rounding:assigned_into_half", "refused-operator", "x.softmax"),
+    _cured("refused operator", "rounding:custom_operator", "refused-operator", "numpy()", precision="bf16"),
+    _cured("backward only", "rounding:backward_overflow", "overflow", "/ gap"),
+    _cured("backward only", "rounding:gradient_underflow", "underflow", "model.aux"),
+    _cured("poisoned statistics", "overflowing:rare_outlier", "overflow", None),
+    _cured("poisoned statistics", "overflowing:rare_coincidence", "overflow", "self.mix"),
+    _cured("two at once", "overflowing:overflow_then_mask", "overflow", "-1e9"),
+    _cured("two at once", "overflowing:scores_then_normaliser", "overflow", "normaliser = "),
+    _cured("too little headroom", "overflowing:creeping", "headroom", "log_gain", lr=2e-2),
+    _cured("evaluation only", "overflowing:evaluation_only", "overflow", "1e6"),
+]
+
+NOT_PRECISION = [
+    Case("bad sample", "not_precision:zero_width_box", ("bad-sample",), "torch.log", sample=431),
+    Case("bad sample", "not_precision:empty_target", ("bad-sample",), ".mean()", sample=77),
+    Case("singular formula", "not_precision:root_at_zero", ("singular-formula",), "sqrt"),
+    Case("singular formula", "not_precision:where_after_log", ("singular-formula",), "torch.log"),
+    Case("rate too high", "not_precision:behind_warmup", ("divergence",), base={"lr": 3.0}),
+    Case("rate too high", "not_precision:finite_explosion", ("divergence",), base={"lr": 2.0}),
+    Case("updates round away", "not_precision:half_weights_sgd", ("frozen-weights",), base={"precision": "pure-bf16"}),
+    Case("updates round away", "not_precision:half_norm_gains", ("frozen-weights",), base={"precision": "pure-bf16", "lr": 1e-3}),
+    Case("half optimizer", "not_precision:half_adam", ("optimizer",), base={"precision": "pure-fp16"}),
+    Case("half optimizer", "not_precision:half_rmsprop", ("optimizer",), base={"precision": "pure-fp16"}),
+]
+
+HEALTHY = [
+    Case(row, f"healthy:{function}", base={"precision": precision})
+    for row, functions in {
+        "attention mask": "infinite_mask additive_mask",
+        "masked log(0)": "masked_log soft_labels",
+        "first skipped steps": "summed_loss large_targets",
+        "bumpy loss": "outlying_targets noisy_labels",
+        "converged checkpoint": "converged_regression converged_classifier",
+        "own fp32 block": "own_fp32_block own_fp32_method",
+        "rounding tie": "matching_ties top_k_ties",
+        "stock layers": "stock_layers",
+    }.items()
+    for function in functions.split()
+    for precision in ("fp16", "bf16")
+]
+
+# Real models from Hugging Face: outside `make test`, inside CI.
+_T5 = {"lr": 1e-4, "batch_size": 2}
+PRETRAINED = [
+    Case("activation overflow", "pretrained:flan_t5_small", ("overflow",), "self.wo(", cured=True, base=_T5),
+    Case("masked log(0)", "pretrained:t5_small", base=_T5),
+]
+
+CASES = CURED + NOT_PRECISION + HEALTHY
