@@ -121,6 +121,28 @@ def verify(
     raise typer.Exit(0 if outcome.passed else 1)
 
 
+@app.command()
+def report(
+    studies: Annotated[list[Path], typer.Argument(metavar="STUDY...", help="Study folders, finished or not.")],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that opens offline.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table as CSV.")] = None,
+    trials: Annotated[bool, typer.Option("--trials", help="A row a trial, not a row a study.")] = False,
+) -> None:
+    """Print a comparison of studies."""
+    from amptune.cli import output
+    from amptune.formats.files import write_text
+    from amptune.report import frames, tables
+    from amptune.report.html import page
+
+    with _exit_statuses():
+        frame = (frames.trials if trials else frames.compare)(*studies)
+        output.print_table(*(tables.trial_table if trials else tables.comparison_table)(frame))
+        if csv is not None:
+            write_text(csv, tables.to_csv(frame))
+        if html is not None:
+            write_text(html, page(*studies))
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that cluster jobs are cancelled too
     for stream in (sys.stdout, sys.stderr):

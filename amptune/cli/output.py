@@ -22,16 +22,16 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
     for finding in result.findings:
         _finding(finding, several=len({f.precision for f in result.findings}) > 1)
     if len(result.choices) > 1:
-        _choices(result)
+        print_table(*wording.choices_table(result))
+        _line()
     _line(Text(result.status.upper(), f"bold {wording.OUTCOME_COLOURS[result.status]}"), f"  {result.name}: {result.summary}")
     if result.config is not None:
-        share = f"; {result.half_share:.1%} of matrix FLOPs in half precision" if result.config.mode.half else ""
-        _section("config", [wording.settings_line(result.config) + share])
+        _section("config", [wording.config_line(result)])
     if study is not None and result.config is not None:
         _section("changed", result.changes or ["nothing"])
-    if (edge := result.edge) and result.status == "stable":
-        _section("edge", [f"between {edge.stable:.3g} and {edge.diverged:.3g}; the rate is {edge.margin:.2g} times below"])
-    _section("tested", [wording.tested_line(result), wording.backend_line(result)])
+    if result.edge and result.status == "stable":
+        _section("edge", [wording.edge_line(result.edge)])
+    _section("tested", [wording.tested_line(result)] * bool(result.tested.seeds) + [wording.backend_line(result)])
     _section("untested", result.untested)
     if study is not None:
         _section("files", [str(study / name) for name in (*result.files, "report.html")])
@@ -76,24 +76,4 @@ def _finding(finding: Finding, several: bool) -> None:
     for text, style in ((finding.source, "cyan"), (finding.message, ""), (finding.advice, "green" if finding.cured_by else "")):
         if text:
             _line(INDENT, Text(printable(text), style))
-    _line()
-
-
-def _choices(result: Result) -> None:
-    def figure(value: float | None, form: str) -> str:
-        return "-" if value is None else format(value, form)
-
-    header = ["best of each precision", "outcome", "regions", "half share", wording.memory_label(result), "samples/s"]
-    rows = [
-        [
-            wording.settings_line(choice.settings),
-            choice.outcome,
-            str(len(choice.settings.fp32)),
-            figure(choice.half_share, ".1%"),
-            figure(choice.peak_memory_gb, ".3g"),
-            figure(choice.samples_per_second, ".4g") if result.backend == "cuda" else "not timed",
-        ]
-        for choice in result.choices
-    ]
-    print_table(header, rows)
     _line()

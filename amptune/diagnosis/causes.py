@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from amptune.diagnosis import saved
 from amptune.diagnosis.replay import Pass, Replayer
 from amptune.diagnosis.sites import NOWHERE
 from amptune.precision.backend import half_dtype
@@ -50,13 +51,15 @@ def workload_fault(replayer: Replayer, step: Step, others: list[Draw]) -> Findin
         advice = "keep the argument away from the singular point, with an epsilon inside the function or a clamp"
         message = f"in fp32 too, on every batch tried, {cause}"
         return Finding(kind="singular-formula", message=message, advice=advice, **fields)
-    sample = _narrow(replayer, step, good) if step.draw is not None else None
-    if sample is None:
-        which = f"the batch of samples {list(step.draw.samples[:16])}" if step.draw else "this batch"
-        name = None
+    if step.draw is None:
+        position, sample, name = saved.culprit(replayer, step)
+        which = "the saved batch" if position is None else f"item {position} of the saved batch"
     else:
-        name = replayer.rig.name_of(sample)
-        which = f"sample {sample}" + (f" ({name})" if name else "")
+        sample, name = _narrow(replayer, step, good), None
+        which = f"the batch of samples {list(step.draw.samples[:16])}"
+    if sample is not None:
+        which, name = f"sample {sample}", replayer.rig.name_of(sample)
+    which += f" ({name})" if name else ""
     return Finding(
         kind="singular-formula" if failed.forward_ok else "bad-sample",
         message=f"in fp32 too, on {which}, {cause}",

@@ -103,6 +103,10 @@ class Curer:
             found.append((fault is not self._unsolved, finding))
         return [finding for _, finding in sorted(found, key=lambda pair: pair[0])][:MAX_FINDINGS]
 
+    def warning(self) -> Finding | None:
+        message = "a step passed and then failed with the same allowlist, so the list was not shortened"
+        return Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness") if self.flaky else None
+
     def _put_in_force(self, regions: Regions) -> None:
         fp32_regions.remove(self.rig.model)
         fp32_regions.apply(self.rig.model, (*self.rig.settings.fp32, *regions))

@@ -9,11 +9,11 @@ import torch
 
 from amptune.diagnosis import causes
 from amptune.diagnosis.cure import Curer, Witness
-from amptune.diagnosis.headroom import Outlook
+from amptune.diagnosis.headroom import LIMIT, TREND_BELOW, Outlook
 from amptune.diagnosis.replay import Replayer
 from amptune.diagnosis.survey import Survey, TwinFails, Uncured
 from amptune.diagnosis.sweep import Sweep
-from amptune.diagnosis.twin import Judge
+from amptune.diagnosis.twin import Judge, Reading
 from amptune.errors import AmptuneError
 from amptune.precision import regions
 from amptune.study.plan import Plan
@@ -60,6 +60,7 @@ class Examination:
         self.start = rig.moment()
         self.training: Training | None = None
         self.warnings: list[Finding] = []
+        self.headroom_warning: Finding | None = None
         self.measured: dict[str, Any] = {}
 
     def run(self, saved: Sequence[Step] = ()) -> TrialRecord:
@@ -89,10 +90,11 @@ class Examination:
             if finding := data.walk_sampler(rig.task, rig.settings.batch_per_gpu, rig.settings.gpus, plan.seed):
                 raise Ended("rank-fault", finding)
             self._measure()
-        self.survey.clear(saved)
+        for step in saved:
+            self._replay(step)
         if not plan.steps:
             return
-        if plan.probe:
+        if plan.probe and plan.stage != "confirm":  # first weights were probed before it became a candidate
             self.survey.clear(self._probes(self.start))
         for _ in range(MAX_RESTARTS):
             before = self.curer.added
@@ -101,13 +103,28 @@ class Examination:
         else:
             message = f"new precision faults still turned up after {MAX_RESTARTS} cures"
             raise Ended("diverged", Finding(kind="overflow", message=message, advice="use bf16 or fp32"))
-        if self.curer.added:
+        if self.curer.added:  # regions change both figures
             self._measure()
+
+    def _replay(self, saved: Step) -> None:
+        """Weights that have already blown up say nothing about precision, in a search or alone."""
+        self.rig.restore(self.start)
+        level = self._level()
+        self.rig.restore(saved)
+        if risen := level.risen():
+            message = f"the run had diverged before step {saved.number}: from its first weights to these, {risen[0]}"
+            advice = "lower the learning rate, and go on from an earlier checkpoint"
+            finding = Finding(kind="divergence", message=message, advice=advice, step=saved.number, term=risen[1] or None)
+            if self.plan.stage == "replay":
+                raise Ended("diverged", finding)
+            self.warnings.append(finding.model_copy(update={"severity": "warning"}))
+        else:
+            self.survey.clear([saved])
 
     def _measure(self) -> None:
         self.rig.restore(self.start)
-        largest = self.hardest[: sum(group.crowd for group in self.hard)]
-        size = footprint.measure(self.rig, self.start, [self.ordinary[0], *largest[:2]])
+        crowds = min(sum(group.crowd for group in self.hard), 2) if self.plan.stage != "confirm" or self.curer.added else 0
+        size = footprint.measure(self.rig, self.start, [self.ordinary[0], *self.hardest[:crowds]])
         self.measured.update(half_share=size.half_share, peak_memory_gb=size.memory_gb)
         self.measured.setdefault("base_half_share", size.half_share)
         if self.plan.memory_gb and size.memory_gb and size.memory_gb > self.plan.memory_gb:
@@ -127,9 +144,7 @@ class Examination:
         rig, plan = self.rig, self.plan
         rig.restore(self.start)
         self.reporter.restart()
-        judged = rig.task.dataset if rig.task.validation is None else rig.task.validation
-        fixed = data.random_draws(len(judged), rig.settings.batch_per_gpu, 0, rig.task.validation is not None)
-        level = self._level(list(itertools.islice(fixed, FIXED_BATCHES)))
+        level = self._level()
         hard_samples = list(dict.fromkeys(group.samples[0] for group in self.hard))
         ranks = Ranks(rig) if plan.ranks > 1 else None
         self.training = training = Training(
@@ -162,7 +177,11 @@ class Examination:
             raise Ended("not-learning", frozen)
         return True
 
-    def _level(self, fixed: list[data.Draw]) -> LossLevel:
+    def _level(self) -> LossLevel:
+        """The losses at the start, on batches that are the same in every trial."""
+        task, held_out = self.rig.task, self.rig.task.validation is not None
+        draws = data.random_draws(len(task.validation if held_out else task.dataset), self.rig.settings.batch_per_gpu, 0, held_out)
+        fixed = list(itertools.islice(draws, FIXED_BATCHES))
         try:
             level = LossLevel(self.rig, fixed)
             if all(torch.tensor(series).isfinite().all() for series in level.before.values()):
@@ -265,41 +284,32 @@ class Examination:
             self._check_headroom(readings, swept)
         return self.curer.added == before
 
-    def _check_headroom(self, readings: list[Any], swept: list[Any]) -> None:
-        first = self.survey.latest(self.start.weights) or self.survey.clear(self._probes(self.start))
-        limit = torch.finfo(torch.float16).max
-        outlook = Outlook([r.peaks for r in first], [r.peaks for r in readings], limit, self.plan.steps)
-        whole = Outlook([r.peaks for r in (*first, *swept)], [r.peaks for r in (*readings, *swept)], limit, self.plan.steps)
-        self.measured["headroom"] = whole.table()
-        ceiling = outlook.ceiling() or whole.ceiling()
-        if ceiling is not None and self.plan.cure:
-            worst = max((*first, *readings, *swept), key=lambda r: max(set(r.peaks.values()) - ceiling.constants, default=0))
-            witness = Witness(worst.step, ceiling=ceiling)
-            if self.curer.try_cure(witness):
+    def _check_headroom(self, trained: list[Reading], swept: list[Reading]) -> None:
+        first = self.survey.latest(self.start.weights)
+        if first is None:
+            near = any(peak * TREND_BELOW > LIMIT for reading in (*trained, *swept) for peak in reading.peaks.values())
+            if not near and self.plan.stage == "confirm":
                 return
-        if site := whole.tightest():
-            peak = max(whole.sites[site])
-            message = f"values reach {peak:.6g}, within a factor of {limit / peak:.2g} of fp16's max {limit:.6g}"
-            self.warnings = [
-                Finding(
-                    kind="headroom",
-                    severity="warning",
-                    message=message + outlook.trend(site) if site in outlook.sites else message,
-                    advice="run with amptune.Guard, or add this component to base.fp32",
-                    **site.describe(),
-                )
-            ]
+            first = self.survey.clear(self._probes(self.start), silent=False)
+        start, end, others = ([reading.peaks for reading in group] for group in (first, trained, swept))
+        outlook = Outlook(start, end, others, self.plan.steps)
+        self.measured["headroom"] = outlook.table()
+        if (ceiling := outlook.ceiling()) and self.plan.cure:
+            worst = max((*first, *trained, *swept), key=lambda r: max({0.0, *r.peaks.values()} - ceiling.constants))
+            if self.curer.try_cure(Witness(worst.step, ceiling=ceiling)):
+                return
+        self.headroom_warning = outlook.warning()
 
     def _record(self, outcome: Outcome, findings: Sequence[Finding] = ()) -> TrialRecord:
         rig, plan, added = self.rig, self.plan, self.curer.added
-        everything = (*findings, *self.curer.findings(), *self.warnings, *self.survey.warnings())
+        everything = (*findings, *self.curer.findings(), *self.warnings, self.headroom_warning, self.curer.warning())
         return TrialRecord(
             stage=plan.stage,
             settings=rig.settings.but(fp32=(*rig.settings.fp32, *added)),
             seed=plan.seed,
             ranks=plan.ranks,
             outcome=outcome,
-            findings=tuple(f.model_copy(update={"precision": rig.mode.name}) for f in everything),
+            findings=tuple(f.model_copy(update={"precision": rig.mode.name}) for f in everything if f),
             added=added,
             probed=plan.probe,
             steps=self.training.number if self.training else 0,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from amptune.diagnosis.drift import Drift, ancestors
+from amptune.diagnosis.headroom import closeness
 from amptune.diagnosis.replay import Pass
 from amptune.diagnosis.sites import Site
 from amptune.diagnosis.tracer import Event, Op
@@ -93,9 +94,8 @@ def from_drift(found: list[Drift], half: Pass, twin: Pass, error: float, detail:
     return Fault(kind, f"{message}, so {detail}", blamed.site, blamed.name, _suspects(*ops), term, error, first.op.backward)
 
 
-def from_peak(op: Op, value: float, trend: str, mode: Mode) -> Fault:
-    message = f"values reach {value:.6g}, within a factor of {_limit(mode) / value:.2g} of "
-    return Fault("headroom", f"{message}{_type_name(mode)}'s max {_limit(mode):.6g}{trend}", op.site, op.name, _suspects(op))
+def from_peak(op: Op, value: float, trend: str) -> Fault:
+    return Fault("headroom", closeness(value) + trend, op.site, op.name, _suspects(op))
 
 
 def _suspects(*ops: Op) -> tuple[Site, ...]:

@@ -1,15 +1,20 @@
 """How close half-precision values come to overflow, and where they are heading."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from amptune.diagnosis.sites import Site
 from amptune.diagnosis.tracer import Op, Tracer
-from amptune.study.records import Headroom
+from amptune.study.records import Finding, Headroom
 
-REGION_BELOW = 2.0  # less headroom than this earns a region: the next batch may well be twice as large
+LIMIT = 65504.0  # of fp16; bf16 has the range of fp32
+# Less headroom than this earns a region. It cannot be much more: t5-small trains well at a factor of 1.9.
+REGION_BELOW = 1.25
 WARN_BELOW = 8.0
 TREND_BELOW = 16.0  # with less than this, growth is extrapolated
+GROWTH = 1.25  # over one trial, on the typical batch; less is the ordinary wander of training
 HORIZON = 10.0  # trial lengths over which it is
 REPORTED = 25  # components
 
@@ -45,41 +50,50 @@ class Ceiling:
 
 
 class Outlook:
-    """The peaks of several batches at a trial's start, and of the same batches at its end."""
+    """The peaks of several batches at a trial's start, of the same batches at its end, and of `others` then."""
 
-    def __init__(self, start: Sequence[Peaks], end: Sequence[Peaks], limit: float, steps: int) -> None:
-        self.limit, self.steps = limit, steps
+    def __init__(self, start: Sequence[Peaks], end: Sequence[Peaks], others: Sequence[Peaks], steps: int) -> None:
+        self.steps = steps
         seen: dict[Site, list[float]] = {}
-        for batch in (*start, *end):
+        for batch in (*start, *end, *others):
             for site, size in batch.items():
                 seen.setdefault(site, []).append(size)
         # What is the same in every batch, before and after training, cannot creep over the limit.
         fixed = {site for site, sizes in seen.items() if len(sizes) > 2 and min(sizes) == max(sizes)}
         self.constants = frozenset(seen[site][0] for site in fixed)
-        self.sites = {
-            site: (_highest(start, site), _highest(end, site)) for site in seen if site not in fixed
-        }
+        self.sites = {s: (_highest(start, s), _highest([*end, *others], s)) for s in seen if s not in fixed}
+        self._pairs = list(zip(start, end))
+
+    def growth(self, site: Site) -> float:
+        ratios = [after[site] / before[site] for before, after in self._pairs if site in before and site in after]
+        return statistics.median(ratios) if ratios else 1.0
+
+    def steps_left(self, site: Site) -> float:
+        """Until overflow, if values go on rising by as much a step as they did."""
+        end, growth = self.sites[site][1], self.growth(site)
+        return (LIMIT - end) / (end - end / growth) * self.steps if growth >= GROWTH else math.inf
 
     def ceiling(self) -> Ceiling | None:
         """The level that a region must bring every value under, if any is too close."""
         for site, (start, end) in sorted(self.sites.items(), key=lambda item: max(item[1])):
-            if max(start, end) * REGION_BELOW > self.limit:
-                return Ceiling(self.limit / REGION_BELOW, self.constants, self.trend(site))
-            if start and end * TREND_BELOW > self.limit and end + HORIZON * (end - start) > self.limit:
+            if end * TREND_BELOW > LIMIT and self.steps_left(site) < HORIZON * self.steps:
                 return Ceiling(0.99 * end, self.constants, self.trend(site))
+            if max(start, end) * REGION_BELOW > LIMIT:
+                return Ceiling(LIMIT / REGION_BELOW, self.constants)
         return None
 
-    def tightest(self) -> Site | None:
-        """The place to warn about, if there is one."""
+    def warning(self) -> Finding | None:
         site = max(self.sites, key=lambda site: max(self.sites[site]), default=None)
-        return site if site is not None and max(self.sites[site]) * WARN_BELOW > self.limit else None
+        if site is None or max(self.sites[site]) * WARN_BELOW <= LIMIT:
+            return None
+        message = closeness(max(self.sites[site])) + self.trend(site)
+        advice = "run with amptune.Guard, or add this component to base.fp32"
+        return Finding(kind="headroom", severity="warning", message=message, advice=advice, **site.describe())
 
     def trend(self, site: Site) -> str:
-        start, end = self.sites[site]
-        if not start or end < 1.05 * start:
+        if (left := self.steps_left(site)) == math.inf:
             return ""
-        left = (self.limit - end) / (end - start) * self.steps
-        return f"; they grew from {start:.4g} in {self.steps} steps, and at that pace overflow in {left:.0f} more"
+        return f"; they grew {self.growth(site):.2g}-fold in {self.steps} steps, and at that pace overflow in {left:.0f} more"
 
     def table(self) -> tuple[Headroom, ...]:
         rows: dict[str, tuple[float, float]] = {}
@@ -88,7 +102,11 @@ class Outlook:
                 break
             known = rows.get(site.component, (0.0, 0.0))
             rows[site.component] = max(known[0], start), max(known[1], end)
-        return tuple(Headroom(component=c, start=s, end=e, limit=self.limit) for c, (s, e) in rows.items())
+        return tuple(Headroom(component=c, start=s, end=e, limit=LIMIT) for c, (s, e) in rows.items())
+
+
+def closeness(value: float) -> str:
+    return f"values reach {value:.6g}, within a factor of {LIMIT / value:.2g} of fp16's max {LIMIT:g}"
 
 
 def _highest(batches: Sequence[Peaks], site: Site) -> float:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from amptune.diagnosis.cure import Curer, Witness
 from amptune.diagnosis.twin import Judge, Reading
-from amptune.study.records import Finding
 from amptune.trial.rig import Step, Weights
 
 VOTES = 2  # batches that must disagree silently, unless the arithmetic behind one is plain to see
@@ -50,13 +49,6 @@ class Survey:
         if self._first is not None and self._first[:2] == (weights, self.curer.added):
             return self._first[2]
         return None
-
-    def warnings(self) -> list[Finding]:
-        found = []
-        if self.curer.flaky:
-            message = "a step passed and then failed with the same allowlist, so the list was not shortened"
-            found.append(Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness"))
-        return found
 
     def _read(self, steps: Sequence[Step], silent: bool) -> list[Reading]:
         """Read every step, since one region can hide a second fault that the user should hear of."""

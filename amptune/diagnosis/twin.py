@@ -18,8 +18,7 @@ from amptune.diagnosis.replay import Pass, Replayer
 from amptune.diagnosis.sites import Site
 from amptune.diagnosis.tracer import Event, Tracer
 from amptune.precision.backend import half_dtype
-from amptune.precision.scaler import INITIAL_SCALE
-from amptune.trial.health import MIN_SCALE
+from amptune.precision.scaler import INITIAL_SCALE, MIN_SCALE
 from amptune.trial.rig import FP32, Step
 
 GRADIENT_LIMIT = 0.2  # |g_half - g_twin| / |g_twin|
@@ -80,7 +79,7 @@ class Judge:
                 reading.half_work[op.site] = reading.half_work.get(op.site, 0) + op.flops
         reading.peaks = headroom.peaks(trace)
         if not reading.hard and ceiling is not None and (above := ceiling.first_above(trace)):
-            reading.hard = [faults.from_peak(*above, ceiling.trend, self.mode)]
+            reading.hard = [faults.from_peak(*above, ceiling.trend)]
         if silent and step.training and not reading.hard:
             self._silent(reading, half, trace)
         return reading

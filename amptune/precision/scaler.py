@@ -7,6 +7,7 @@ import torch
 from amptune.precision.compat import first_nonfinite
 
 INITIAL_SCALE = 2.0**16  # torch's default
+MIN_SCALE = 2.0**-8  # a loss scale below this only ever falls further
 
 
 class EmulatedScaler:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
-from amptune.study.records import Result
+from amptune.study.records import Edge, Result
 
 OUTCOME_COLOURS = {
     "stable": "green",
@@ -44,8 +44,34 @@ def backend_line(result: Result) -> str:
     return "CUDA autocast emulated on the CPU; nothing was measured on a GPU"
 
 
-def memory_label(result: Result) -> str:
-    return "peak GB (measured)" if result.backend == "cuda" else "tensor GB (counted)"
+def config_line(result: Result) -> str:
+    assert result.config is not None
+    share = f"; {result.half_share:.1%} of matrix FLOPs in half precision" if result.config.mode.half else ""
+    return settings_line(result.config) + share
+
+
+def edge_line(edge: Edge) -> str:
+    return f"holds at {edge.stable:.3g}, and diverges or stops learning at {edge.diverged:.3g}: a margin of {edge.margin:.2g}"
+
+
+def choices_table(result: Result) -> tuple[list[str], list[list[str]]]:
+    def figure(value: float | None, form: str) -> str:
+        return "-" if value is None else format(value, form)
+
+    measured = result.backend == "cuda"
+    memory = "peak GB (measured)" if measured else "tensor GB (counted)"
+    rows = [
+        [
+            settings_line(choice.settings),
+            choice.outcome,
+            str(len(choice.settings.fp32)),
+            figure(choice.half_share, ".1%"),
+            figure(choice.peak_memory_gb, ".3g"),
+            figure(choice.samples_per_second, ".4g") if measured else "not timed",
+        ]
+        for choice in result.choices
+    ]
+    return ["best of each precision", "outcome", "regions", "half share", memory, "samples/s"], rows
 
 
 def command_line(result: Result, study: Path) -> str | None:

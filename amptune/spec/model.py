@@ -21,6 +21,7 @@ def _distinct(choices: list[T]) -> list[T]:
 
 
 Choices = Annotated[list[T], BeforeValidator(_as_list), AfterValidator(_distinct)]
+Line = Annotated[str, Field(pattern=r"^[^\n\r]*$")]  # goes into a batch script
 
 
 class Section(Frozen):
@@ -121,13 +122,13 @@ class Budget(Section):
 
 
 class Slurm(Section):
-    partition: str | None = None
-    account: str | None = None
+    partition: Line | None = None
+    account: Line | None = None
     gpus_per_node: Annotated[int, Field(ge=0), Number] = 8  # 0 asks for no GPU: trials are emulated
     cpus_per_task: Count = 4
     mem_gb: Positive | None = None
     minutes: Count = 60
-    sbatch: dict[str, str | int | bool] = {}
+    sbatch: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], Line | int | bool] = {}
 
 
 class Spec(Section):

@@ -191,7 +191,7 @@ class Result(Record):
     edge: Edge | None = None
     choices: tuple[Choice, ...] = ()
     headroom: tuple[Headroom, ...] = ()
-    trial: int | None = None  # the one that confirmed `config`
+    trial: int | None = None  # the first that ran `config` as it is
     files: tuple[str, ...] = ()  # to use, relative to the study folder
     command: str | None = None  # `{study}` stands for the study folder
     machine: Machine

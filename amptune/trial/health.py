@@ -18,7 +18,6 @@ LOSS_UNIT = 1.0
 RISEN = 10.0  # times the starting loss: divergence if it lasts
 EXPLODED = 1000.0  # divergence at once
 PATIENCE = 10  # steps that a risen loss gets to come down
-MIN_SCALE = 2.0**-8  # a loss scale below this only ever falls further
 SKIP_WINDOW = 20  # half of this many steps skipped, after the scaler has settled, is no training
 STATE_PERIOD = 10  # steps between checks of weights and optimizer state, whose faults last
 

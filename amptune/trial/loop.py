@@ -10,6 +10,7 @@ from contextlib import nullcontext
 import torch
 
 from amptune.precision.compat import first_nonfinite, norms
+from amptune.precision.scaler import MIN_SCALE
 from amptune.precision.state import RandomState, Values
 from amptune.study.records import StepLog
 from amptune.trial import data, health
@@ -163,7 +164,7 @@ class Training:
         if settled or not skipped:  # the scaler's first skips only look for its scale, and are not counted
             self.number += 1
             self._skips.append(skipped)
-        if skipped and scale <= health.MIN_SCALE:
+        if skipped and scale <= MIN_SCALE:
             return Alarm("scale", f"the loss scale fell to {scale:.3g}", number, self._replayable(starts))
         if skipped and sum(self._skips) > health.SKIP_WINDOW // 2:
             message = f"the scaler skipped {sum(self._skips)} of the last {len(self._skips)} steps"

@@ -20,9 +20,9 @@ class RankFault(Exception):
         self.finding = finding
 
 
-def join(rendezvous: Path, rank: int, world: int, backend: Backend, one_machine: bool) -> None:
+def join(rendezvous: Path, rank: int, world: int, backend: Backend) -> None:
     """Meet the other ranks through a file, so that no port is opened to find them."""
-    if one_machine:
+    if os.environ.get("SLURM_JOB_NUM_NODES", "1") == "1":
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK=str(backend.device.index or 0))

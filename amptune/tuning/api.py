@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from amptune.errors import AmptuneError
+from amptune.formats.files import write_text
 from amptune.formats.yaml_text import Document
 from amptune.spec import Space, Spec, load_spec
 from amptune.study import folder as study_folder
@@ -17,6 +18,7 @@ from amptune.study.records import Facts, Result
 from amptune.tuning import resume
 from amptune.tuning.launcher import Launcher, LocalLauncher
 from amptune.tuning.progress import Progress
+from amptune.tuning.slurm import SlurmLauncher
 from amptune.tuning.supervisor import Supervisor
 from amptune.worker.jobs import Job
 
@@ -79,7 +81,7 @@ def inspect(spec: Spec, document: Document | None, supervisor: Supervisor, folde
 
 @contextmanager
 def supervising(spec: Spec, jobs: int = 1, launcher: Launcher | None = None) -> Iterator[Supervisor]:
-    with nullcontext(launcher) if launcher else closing(LocalLauncher(jobs)) as running:
+    with nullcontext(launcher) if launcher else closing(SlurmLauncher(spec.slurm) if spec.slurm else LocalLauncher(jobs)) as running:
         yield Supervisor(running, spec.budget.minutes)
 
 
@@ -104,16 +106,19 @@ def _run(
     replays = {resume.digest(file): str(file) for file in (Path(p).expanduser().absolute() for p in replay)}
     earlier = resume.earlier_manifest(folder, spec)
     # Optuna takes a second to import, which the worker meanwhile spends on torch.
+    from amptune.report.html import study_page
     from amptune.tuning.emit import emit
     from amptune.tuning.lab import Lab
     from amptune.tuning.stages import Search
-    from amptune.tuning.verdict import conclude
+    from amptune.tuning.verdict import conclude, conclude_replay
 
-    progress.say("inspecting the workload" + (", to resume" if earlier else " and scanning its data"))
-    facts = inspect(spec, document, supervisor, folder.path, scan=earlier is None)
+    progress.say("inspecting the workload" + ", to resume" * bool(earlier))
+    facts = inspect(spec, document, supervisor, folder.path, scan=earlier is None and not (judge_only and replays))
     facts = resume.record_study(folder, spec, facts, earlier)
     progress.say(f"running on {facts.machine.hardware}" + (", with CUDA autocast emulated" * (facts.machine.backend != "cuda")))
     lab = Lab(spec, facts, folder, supervisor, progress, jobs, replays)
+    if judge_only and replays:
+        return conclude_replay(lab, lab.run("replay", facts.base, steps=0, ranks=1, probe=True), time.monotonic() - began)
     stages = Search(lab, judge_only)
     stages.run()
     result = conclude(stages, time.monotonic() - began)
@@ -125,4 +130,5 @@ def _run(
     for stale in set(previous.files if previous else ()) - set(result.files):
         (folder.path / Path(stale).name).unlink(missing_ok=True)
     study_folder.save(folder.result_file, result)
+    write_text(folder.path / "report.html", study_page(folder))
     return result

@@ -17,6 +17,7 @@ from typing import Protocol
 import amptune
 from amptune.errors import AmptuneError
 from amptune.study.records import Machine
+from amptune.worker.jobs import WORKER_ENV
 
 
 class Lost(Exception):
@@ -32,8 +33,6 @@ class Running(Protocol):
 
 
 class Launcher(Protocol):
-    one_machine: bool
-
     def adapt(self, machine: Machine, modules: Sequence[str]) -> Machine:
         """Learn what inspection found; returns the machine with the rank count that this launcher can run."""
 
@@ -45,8 +44,6 @@ class Launcher(Protocol):
 
 class LocalLauncher:
     """Forks jobs from a warm server. Each of `jobs` slots has its own GPUs, or its share of the cores."""
-
-    one_machine = True
 
     def __init__(self, jobs: int = 1) -> None:
         if not hasattr(os, "fork"):
@@ -131,9 +128,6 @@ class LocalLauncher:
             return
         with self._gpus.take(ranks) as devices:
             yield {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
-
-
-WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONHASHSEED": "0"}
 
 
 class _Forked:

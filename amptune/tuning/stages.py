@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from amptune.formats.allowlist import Region
 from amptune.spec import Settings
 from amptune.study.plan import Plan
-from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
+from amptune.study.records import WORKLOAD_KINDS, Finding, Stage, TrialRecord
 from amptune.tuning import learning, repair
 from amptune.tuning.control import Control, run_control
 from amptune.tuning.lab import Lab, OutOfTrials
@@ -199,7 +200,7 @@ class Search:
                 self.winner = candidate
                 return
             self.rejected.append(candidate)
-            if failure.cause is not None and failure.cause.kind in WORKLOAD_KINDS and failure.stage == "confirm":
+            if failure.cause is not None and failure.cause.kind in WORKLOAD_KINDS and failure.stage != "margin":
                 self.workload_fault = failure.cause
                 return
             if failure.stage == "margin" or (failure.cause and failure.cause.kind == "divergence"):
@@ -217,12 +218,14 @@ class Search:
             self.margin = lab.run("margin", self.space.bolder(settings), seed=seed + 3, steps=MARGIN_LENGTH * lab.steps, cure=False)
             if self._too_bold(self.margin):
                 return self.margin
-        sweep = 0.0 if candidate.samples_swept else lab.spec.budget.scan_seconds
-        for changes in (
-            {"seed": seed + 1, "steps": CONFIRM_LENGTH * lab.steps, "probe": True, "sweep_seconds": sweep},
-            {"seed": seed + 2},
-        ):
-            self.confirmations.append(record := lab.run("confirm", settings, **changes))
+        plans: list[tuple[Stage, dict[str, Any]]] = [
+            ("confirm", {"seed": seed + 1, "steps": CONFIRM_LENGTH * lab.steps, "probe": True}),
+            ("confirm", {"seed": seed + 2}),
+        ]
+        if not candidate.probed:  # it has only been trained, never compared with its twin
+            plans.insert(0, ("allowlist", {"probe": True, "sweep_seconds": lab.spec.budget.scan_seconds}))
+        for stage, changes in plans:
+            self.confirmations.append(record := lab.run(stage, settings, **changes))
             if not record.stable:
                 return record
             settings = record.settings

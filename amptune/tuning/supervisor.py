@@ -40,7 +40,7 @@ class Supervisor:
     def run(self, job: Job, folder: Path, on_poll: Callable[[], None] = lambda: None) -> Reply:
         for _ in range(1 + LOST_RETRIES):
             _tidy(folder)
-            study_folder.save(folder / jobs.JOB, job.model_copy(update={"one_machine": self.launcher.one_machine}))
+            study_folder.save(folder / jobs.JOB, job)
             try:
                 with suppress(Lost), self.launcher.launch(folder, job.ranks) as running:
                     return self._watch(job, folder, running, on_poll)

@@ -3,6 +3,7 @@
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
 from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord
+from amptune.tuning.lab import Lab
 from amptune.tuning.space import same_but_rate
 from amptune.tuning.stages import Search
 
@@ -31,7 +32,9 @@ def conclude(search: Search, seconds: float) -> Result:
     if search.judge_only:
         config = base
     shown = next((r for r in lab.records if r.stage == "allowlist"), None) if search.judge_only else None
-    share = shown.base_half_share if shown else final.half_share if final else None
+    # The first trial with the final allowlist measured its memory on the largest samples.
+    measured = next((r for r in evidence if final and r.settings == final.settings), final)
+    share = shown.base_half_share if shown else measured.half_share if measured else None
     edge = _edge(search, config if status == "stable" else None)
     if edge is not None:
         findings = [_with_edge(finding, edge, search) for finding in findings]
@@ -51,8 +54,35 @@ def conclude(search: Search, seconds: float) -> Result:
         edge=edge,
         choices=_choices(search),
         headroom=next((r.headroom for r in reversed([*filter(None, [final]), *evidence]) if r.headroom), ()),
-        trial=search.confirmations[0].number if evidence else final.number if final else None,
+        trial=measured.number if measured else None,
         machine=lab.facts.machine,
+        seconds=round(seconds, 1),
+    )
+
+
+def conclude_replay(lab: Lab, record: TrialRecord, seconds: float) -> Result:
+    """The verdict on one step that the guard saved."""
+    status: Status = "stable" if record.stable and not record.added else "unstable"
+    summary = "the saved step fails: see the findings"
+    if record.outcome in _UNDECIDED:
+        status, summary = "inconclusive", "the saved step could not be replayed"
+    elif status == "stable":
+        summary = "with these settings the saved step agrees with its fp32 twin"
+    elif record.stable:
+        summary = "a precision fault: `amptune search` with the same --replay adds its region to the allowlist"
+    facts = lab.facts
+    return Result(
+        name=lab.spec.name,
+        status=status,
+        backend=facts.machine.backend,
+        config=facts.base,
+        half_share=record.base_half_share or 0.0,
+        steps_run=facts.steps_run + record.steps_run,
+        findings=record.findings,
+        summary=summary,
+        base=facts.base,
+        untested=("anything but this one step",),
+        machine=facts.machine,
         seconds=round(seconds, 1),
     )
 
@@ -79,11 +109,13 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
         found.append(search.control.fault)
     order = space.precisions
     preferred = order[: order.index(final.settings.precision) + 1] if final else order
-    last_probed = search.confirmations[0] if search.winner else final  # only its warnings still hold
+    # A warning still holds only if no region was added after it.
+    evidence = [search.winner, *search.confirmations] if search.winner else [final]
+    current = [r for r in evidence if r and final and r.settings == final.settings]
     for record in search.lab.records:
         if record.stage in ("allowlist", "confirm") and record.settings.precision in (*preferred, space.base.precision):
-            found += [f for f in record.findings if f.severity == "fault" or record is last_probed]
-        elif record in (search.winner, final):
+            found += [f for f in record.findings if f.severity == "fault" or record in current]
+        elif record in evidence:
             found += record.findings
         elif record.stage == "margin" and not final and record.cause:
             found.append(record.cause)

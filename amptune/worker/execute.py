@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from amptune.diagnosis import saved
 from amptune.diagnosis.examination import Examination, Reporter
 from amptune.diagnosis.sites import is_users
 from amptune.errors import AmptuneError
@@ -72,7 +73,7 @@ def keep_freed_memory() -> None:
 def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]) -> Reply:
     gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
     if job.ranks > 1 or (gpus > 1 and job.kind in ("inspect", "trial")):  # the user's code may call collectives
-        ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend, job.one_machine)
+        ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend)
     workload = open_workload(job.spec.workload, backend.device)
     if job.kind == "inspect":
         return inspect_workload(workload, job, backend, heartbeat)
@@ -107,7 +108,8 @@ def _trial(
                 study_folder.save(folder / jobs.PROVISIONAL, record)
 
         reporter = Reporter(log, lambda: steps.truncate(0), provisional)
-    return Examination(rig, job.plan, job.facts.hard, reporter).run()
+    steps_saved = [saved.load_step(Path(file), rig) for file in job.replays]
+    return Examination(rig, job.plan, job.facts.hard, reporter).run(steps_saved)
 
 
 def _reply_to(error: BaseException, job: Job) -> Reply:
@@ -137,3 +139,7 @@ def _heartbeat(file: Path) -> Callable[[], None]:
                 file.write_text(repr(last))
 
     return beat
+
+
+if __name__ == "__main__":  # on a cluster's node, where there is no warm server
+    execute(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -10,6 +10,8 @@ from amptune.study.records import Check, Facts, Record, TrialRecord
 JOB = "job.json"
 PROVISIONAL = "provisional.json"
 RENDEZVOUS = "rendezvous"
+# Trials trace eagerly, and asking whether there is a GPU must not spoil a later fork.
+WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONHASHSEED": "0"}
 
 
 class Job(Record):
@@ -21,7 +23,6 @@ class Job(Record):
     study: str | None = None
     replays: tuple[str, ...] = ()
     scan: bool = True
-    one_machine: bool = True
     ranks: int = 1
 
 

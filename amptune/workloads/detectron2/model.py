@@ -1,15 +1,20 @@
 """What an emitted config does to the model. It runs inside the user's training, and its paths are public."""
 
+import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from detectron2.engine import SimpleTrainer
 from detectron2.utils.registry import locate
 from torch import nn
 
 from amptune.formats.modes import MODES, mode_name
 from amptune.precision.backend import set_tf32
+from amptune.precision.guard import Guard
 from amptune.precision.regions import apply
+from amptune.workloads.guarding import CheckLosses
 from amptune.workloads.weighting import WeighTerms
 
 
@@ -18,12 +23,18 @@ def prepare(
     precision: str = "fp16",
     fp32: Sequence[Mapping[str, Any]] = (),
     loss_weights: Sequence[Sequence[Any]] = (),
+    guard: str = "",
+    guard_on_fault: str = "stop",
 ) -> nn.Module:
     """Every rank builds its model from the config, to train, resume or evaluate, and so passes here."""
     apply(model, fp32)
     set_tf32(MODES[mode_name(precision)].tf32)
     if loss_weights:
         model.register_forward_hook(WeighTerms({pattern: weight for pattern, weight in loss_weights}))
+    if guard:
+        check = _Guarded(Guard(model, guard, on_fault=guard_on_fault))
+        model.register_forward_pre_hook(check.begin)
+        model.register_forward_hook(check, always_call=True)
     if mode_name(precision) == "bf16":
         model.forward = _Bf16Forward(model)
     return model
@@ -34,6 +45,17 @@ def build_lazy(amptune: Mapping[str, Any], **arguments: Any) -> nn.Module:
     options = dict(amptune)
     target = options.pop("target")
     return prepare((locate(target) if isinstance(target, str) else target)(**arguments), **options)
+
+
+class _Guarded(CheckLosses):
+    def begin(self, model: nn.Module, args: Any) -> None:
+        if self.guard is None or not (model.training and torch.is_grad_enabled()):
+            return
+        if not self.guard.steps:  # the config cannot name the trainer, but the trainer is what called the model
+            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+            trainer = next((caller for caller in callers if isinstance(caller, SimpleTrainer)), None)
+            self.guard.scaler, self.guard.steps = getattr(trainer, "grad_scaler", None), getattr(trainer, "iter", 0)
+        self.guard.begin(args[0])
 
 
 class _Bf16Forward:

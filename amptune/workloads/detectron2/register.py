@@ -12,11 +12,11 @@ from torch import nn
 
 from amptune.workloads.detectron2.model import prepare
 
-defaults._C.AMPTUNE = CfgNode({"META_ARCHITECTURE": "", "PRECISION": "fp16", "FP32": [], "LOSS_WEIGHTS": []})
+defaults._C.AMPTUNE = CfgNode({"META_ARCHITECTURE": "", "PRECISION": "fp16", "FP32": [], "LOSS_WEIGHTS": [], "GUARD": "", "GUARD_ON_FAULT": "stop"})
 
 
 @META_ARCH_REGISTRY.register()
 def AmptuneModel(cfg: Any) -> nn.Module:
     own = cfg.AMPTUNE
     model = META_ARCH_REGISTRY.get(own.META_ARCHITECTURE)(cfg)
-    return prepare(model, own.PRECISION, own.FP32, own.LOSS_WEIGHTS)
+    return prepare(model, own.PRECISION, own.FP32, own.LOSS_WEIGHTS, own.GUARD, own.GUARD_ON_FAULT)

@@ -86,7 +86,12 @@ class Yacs(Style):
             own = {"META_ARCHITECTURE": cfg.MODEL.META_ARCHITECTURE, **{k.upper(): v for k, v in extras.items()}}
             text += comment(f"Needs this line at the top of your training script:  import {REGISTER}")
             text += yaml_text.dump({"AMPTUNE": own})
-        return text
+            return text + comment("To save the step at which a long run goes wrong, add:\nGUARD: output/guard", "  ")
+        options = f"MODEL.META_ARCHITECTURE AmptuneModel AMPTUNE.META_ARCHITECTURE {cfg.MODEL.META_ARCHITECTURE}"
+        return text + comment(
+            f"To save the step at which a long run goes wrong, put `import {REGISTER}`\n"
+            f"in your script, and end the command with: {options} AMPTUNE.GUARD output/guard"
+        )
 
     def command(self, winner: Settings, extras: dict[str, Any]) -> str:
         line = f"  # after adding to the script: import {REGISTER}" if extras else ""

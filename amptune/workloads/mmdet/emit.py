@@ -10,6 +10,7 @@ from amptune.formats.files import relative
 from amptune.workloads.source import access, is_name, literal, remark
 
 HOOK = "amptune.workloads.mmdet.hook.PrecisionHook"
+GUARD = "amptune.workloads.mmdet.hook.GuardHook"
 _WHY = {
     "optim_wrapper": "Precision and learning rate",
     "train_dataloader": "Data; the batch size is per GPU",
@@ -42,6 +43,7 @@ def render(source: str, original: Config, edited: Config, hook: dict[str, Any], 
     own = "custom_hooks" if lazy or old.get("custom_hooks") != new.get("custom_hooks") else "_base_.custom_hooks"
     text += "\n" + remark("The fp32 allowlist; fp32_allowlist.yaml has the evidence for each entry")
     text += f"custom_hooks = {own + ' + ' if new.get('custom_hooks') else ''}{literal([{'type': HOOK, **hook}])}\n"
+    text += "\n" + remark(f"To save the step at which a long run goes wrong, add:\ncustom_hooks += [dict(type={GUARD!r})]")
     return text
 
 

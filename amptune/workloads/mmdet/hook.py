@@ -1,13 +1,16 @@
-"""The hook that an emitted config names. It runs inside the user's training, and its path is public."""
+"""The hooks that an emitted config names. They run inside the user's training, and their paths are public."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 
 from amptune.precision.backend import set_tf32
-from amptune.precision.regions import apply
+from amptune.precision.guard import Guard
+from amptune.precision.regions import apply, unwrap
+from amptune.workloads.guarding import CheckLosses
 from amptune.workloads.weighting import WeighTerms
 
 
@@ -35,3 +38,26 @@ class PrecisionHook(Hook):
         if self.loss_weights:
             model.register_forward_hook(WeighTerms(self.loss_weights))
         runner.logger.info(f"amptune: {len(self.fp32)} fp32 region(s) in force")
+
+
+class GuardHook(Hook):
+    """Runs `amptune.Guard`, which takes `options`. Its files go to `guard/` in the work folder by default."""
+
+    priority = "LOWEST"  # the random state is taken after every other hook has drawn from it
+
+    def __init__(self, folder: str | None = None, **options: Any) -> None:
+        self.folder, self.options = folder, options
+
+    def before_train(self, runner: Any) -> None:
+        model, scaler = unwrap(runner.model), getattr(runner.optim_wrapper, "loss_scaler", None)
+        self.guard = Guard(model, self.folder or Path(runner.work_dir, "guard"), scaler=scaler, **self.options)
+        self.guard.steps = runner.iter
+        model.register_forward_hook(CheckLosses(self.guard, _summed), always_call=True)
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        self.guard.begin(data_batch)
+
+
+def _summed(losses: Mapping[str, Any]) -> dict[str, Any]:
+    levels = {name: term if isinstance(term, list | tuple) else [term] for name, term in losses.items() if "loss" in name}
+    return {name: sum(level.detach().mean() for level in terms) for name, terms in levels.items()}

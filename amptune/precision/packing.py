@@ -1,0 +1,106 @@
+"""A batch as JSON and tensors, so that it can be stored and loaded without pickle."""
+
+import enum
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from amptune.errors import AmptuneError
+
+MAX_DEPTH = 24
+
+
+def class_name(kind: type) -> str:
+    """Without its module, which is `__main__` in a training script and something else in a factory."""
+    return kind.__qualname__
+
+
+class Packer:
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.classes: dict[str, type] = {}  # of the objects that it has met
+
+    def pack(self, value: Any, depth: int = 0) -> Any:
+        def inner(item: Any) -> Any:
+            return self.pack(item, depth + 1)
+
+        numpy = sys.modules.get("numpy")
+        if depth > MAX_DEPTH:
+            raise AmptuneError("the batch refers to itself, or is nested too deeply to be saved")
+        if isinstance(value, enum.Enum):
+            return {"enum": self._class(value), "name": value.name}
+        if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+            array = numpy.asarray(value)
+            if array.dtype.hasobject:
+                return {"list": [inner(item) for item in array.tolist()]}
+            raw = torch.from_numpy(numpy.frombuffer(array.tobytes(), numpy.uint8).copy())
+            return {"array": inner(raw), "dtype": array.dtype.str, "shape": array.shape, "scalar": array is not value}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value.detach().to("cpu", copy=True).as_subclass(torch.Tensor))
+            return {"tensor": len(self.tensors) - 1}
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if isinstance(value, PurePath):
+            return str(value)
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {"record": self._class(value), "items": [inner(item) for item in value]}
+        for kind in (list, tuple, set):
+            if isinstance(value, kind):
+                return {kind.__name__: [inner(item) for item in value]}
+        if isinstance(value, dict):
+            return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
+        if callable(value) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
+            return None  # code, or a handle to something outside Python
+        slots = {name: getattr(value, name) for name in getattr(value, "__slots__", ()) if hasattr(value, name)}
+        fields = {**slots, **getattr(value, "__dict__", {})}
+        return {"object": self._class(value), "fields": {name: inner(item) for name, item in fields.items()}}
+
+    def _class(self, value: Any) -> str:
+        self.classes[class_name(type(value))] = type(value)
+        return class_name(type(value))
+
+
+def unpack(packed: Any, tensors: list[torch.Tensor], classes: Mapping[str, type]) -> Any:
+    """Only `classes` are made, and without calling their constructors: the file chooses no code."""
+
+    def known(name: str) -> Any:
+        if name not in classes:
+            raise AmptuneError(f"its batch holds a {name!r:.80}, and this workload's batches hold none")
+        return classes[name]
+
+    def build_object(node: dict[str, Any]) -> Any:
+        kind = known(node["object"])
+        made = kind.__new__(kind)
+        for name, item in node["fields"].items():
+            if hasattr(made, "__dict__"):
+                vars(made)[name] = inner(item)
+            else:
+                object.__setattr__(made, name, inner(item))
+        return made
+
+    def build_array(node: dict[str, Any]) -> Any:
+        array = inner(node["array"]).numpy().view(node["dtype"]).reshape(node["shape"])
+        return array[()] if node["scalar"] else array
+
+    builders: dict[str, Callable[[dict[str, Any]], Any]] = {
+        "tensor": lambda node: tensors[node["tensor"]],
+        "array": build_array,
+        "bytes": lambda node: bytes.fromhex(node["bytes"]),
+        "enum": lambda node: known(node["enum"])[node["name"]],
+        "record": lambda node: known(node["record"])._make(map(inner, node["items"])),
+        "list": lambda node: [inner(item) for item in node["list"]],
+        "tuple": lambda node: tuple(inner(item) for item in node["tuple"]),
+        "set": lambda node: {inner(item) for item in node["set"]},
+        "dict": lambda node: {inner(key): inner(item) for key, item in node["dict"]},
+        "object": build_object,
+    }
+
+    def inner(node: Any) -> Any:
+        return builders[next(iter(node))](node) if isinstance(node, dict) else node
+
+    return inner(packed)

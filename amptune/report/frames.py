@@ -1,0 +1,198 @@
+"""Studies as tidy DataFrames. docs/reports.md lists the columns."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import pandas as pd
+
+from amptune.errors import AmptuneError
+from amptune.formats.modes import MODES
+from amptune.report.loading import Study, load_studies
+from amptune.spec import Settings
+from amptune.study.records import Finding, Outcome, Stage, Status, TrialRecord
+
+Studies = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_BACKEND = pd.CategoricalDtype(["cuda", "emulated"])
+_PRECISION = pd.CategoricalDtype(list(MODES))
+_SETTINGS = {"precision": _PRECISION, "lr": "Float64", "batch_size": "Int64", "gpus": "Int64", "regions": "Int64", "fp32": "string"}
+# Measured and counted memory are different things, and so different columns.
+_COSTS = dict.fromkeys(("half_share", "samples_per_second", "peak_memory_gb", "counted_memory_gb"), "Float64")
+
+TRIAL_COLUMNS = {
+    "study": "category",
+    "trial": "Int64",
+    "stage": pd.CategoricalDtype(get_args(Stage)),
+    "outcome": pd.CategoricalDtype(get_args(Outcome)),
+    "cause": "category",
+    "winner": "boolean",
+    **_SETTINGS,
+    **dict.fromkeys(("seed", "ranks", "steps", "steps_run", "failed_at"), "Int64"),
+    **dict.fromkeys(("peak_lr", "loss_before", "loss_after"), "Float64"),
+    "backend": _BACKEND,
+    **_COSTS,
+    "seconds": "Float64",
+}
+STUDY_COLUMNS = {
+    "study": "category",
+    "status": pd.CategoricalDtype([*get_args(Status), "unfinished"]),
+    **_SETTINGS,
+    "backend": _BACKEND,
+    **_COSTS,
+    **dict.fromkeys(("trials", "stable_trials"), "Int64"),
+    **dict.fromkeys(("stable_rate", "stable_rate_low", "stable_rate_high"), "Float64"),
+    **dict.fromkeys(("faults", "steps_run"), "Int64"),
+    "seconds": "Float64",
+    "hardware": "string",
+}
+FINDING_COLUMNS = {
+    "study": "category",
+    "trial": "Int64",
+    "kind": "category",
+    "severity": pd.CategoricalDtype(["fault", "warning"]),
+    "precision": _PRECISION,
+    **dict.fromkeys(("message", "advice", "file"), "string"),
+    "line": "Int64",
+    **dict.fromkeys(("source", "function", "module", "operator", "term", "sample_name", "cured_by"), "string"),
+    **dict.fromkeys(("sample", "step", "rank"), "Int64"),
+}
+CURVE_COLUMNS = {
+    "study": "category",
+    "trial": "Int64",
+    "precision": _PRECISION,
+    "step": "Int64",
+    "term": "category",
+    **dict.fromkeys(("loss", "lr", "grad_norm", "loss_scale"), "Float64"),
+    "skipped": "boolean",
+}
+
+
+def trials(*studies: Studies) -> pd.DataFrame:
+    """A row a finished trial."""
+    return _frame((_trial_row(study, record) for study in _load(studies) for record in study.trials), TRIAL_COLUMNS)
+
+
+def compare(*studies: Studies) -> pd.DataFrame:
+    """A row a study: its verdict, its winner, how many of its trials were stable, and where it ran."""
+    return _frame(map(_study_row, _load(studies)), STUDY_COLUMNS)
+
+
+def findings(*studies: Studies) -> pd.DataFrame:
+    """A row a finding. Those of the verdict have no `trial`."""
+
+    def rows(study: Study) -> Iterator[dict[str, Any]]:
+        groups: list[tuple[int | None, tuple[Finding, ...]]] = [(None, study.result.findings)] if study.result else []
+        for number, found in (*groups, *((record.number, record.findings) for record in study.trials)):
+            for finding in found:
+                yield {"study": study.label, "trial": number, **dict(finding), "cured_by": finding.cured_by and str(finding.cured_by)}
+
+    return _frame((row for study in _load(studies) for row in rows(study)), FINDING_COLUMNS)
+
+
+def curves(*studies: Studies) -> pd.DataFrame:
+    """A row for each step and unweighted loss term of each finished trial."""
+    rows = (
+        {"study": study.label, "trial": record.number, "precision": record.settings.precision, "term": term, "loss": loss}
+        | entry.model_dump(exclude={"losses"})
+        for study in _load(studies)
+        for record in study.trials
+        for entry in study.folder.steps(record.number)
+        for term, loss in entry.losses.items()
+    )
+    return _frame(rows, CURVE_COLUMNS)
+
+
+def stability(stable: int, total: int) -> tuple[float | None, float | None, float | None]:
+    """The rate, with its 95% Wilson interval."""
+    from scipy.stats import binomtest  # slow to import
+
+    if not total:
+        return None, None, None
+    interval = binomtest(stable, total).proportion_ci(method="wilson")
+    return stable / total, interval.low, interval.high
+
+
+def _load(studies: tuple[Studies, ...]) -> Iterator[Study]:
+    paths = [Path(p) for given in studies for p in ([given] if isinstance(given, str | os.PathLike) else given)]
+    if not paths:
+        raise AmptuneError("name at least one study folder")
+    return load_studies(paths)
+
+
+def _settings_cells(settings: Settings) -> dict[str, Any]:
+    return {
+        **{name: getattr(settings, name) for name in ("precision", "lr", "batch_size", "gpus")},
+        "regions": len(settings.fp32),
+        "fp32": "; ".join(map(str, settings.fp32)),
+        **{f"loss_weights.{key}": value for key, value in settings.loss_weights.items()},
+        **{f"overrides.{key}": value for key, value in settings.overrides.items()},
+    }
+
+
+def _cost_cells(study: Study, record: TrialRecord) -> dict[str, Any]:
+    memory = "peak_memory_gb" if study.machine.backend == "cuda" else "counted_memory_gb"
+    return {"half_share": record.half_share, "samples_per_second": record.samples_per_second, memory: record.peak_memory_gb}
+
+
+def _trial_row(study: Study, record: TrialRecord) -> dict[str, Any]:
+    def total(losses: dict[str, tuple[float, ...]]) -> float | None:
+        return sum(sum(series) / len(series) for series in losses.values()) if losses else None
+
+    cause = record.cause
+    return {
+        "study": study.label,
+        "trial": record.number,
+        **{name: getattr(record, name) for name in ("stage", "outcome", "seed", "ranks", "steps", "steps_run", "peak_lr", "seconds")},
+        "cause": cause and cause.kind,
+        "failed_at": cause and cause.step,
+        "winner": study.winner is record,
+        **{f"loss_weights.{key}": 1.0 for key in study.weight_keys},
+        **_settings_cells(record.settings),
+        "loss_before": total(record.loss_before),
+        "loss_after": total(record.loss_after),
+        "backend": study.machine.backend,
+        **_cost_cells(study, record),
+    }
+
+
+def _study_row(study: Study) -> dict[str, Any]:
+    result, machine = study.result, study.machine
+    outcomes = Counter(record.outcome for record in study.trials)
+    ran = outcomes.total() - outcomes["untested"]
+    return {
+        "study": study.label,
+        "status": result.status if result else "unfinished",
+        **(_settings_cells(result.config) if result and result.config else {}),
+        "backend": machine.backend,
+        **(_cost_cells(study, study.winner) if study.winner else {}),
+        **({"half_share": result.half_share} if result and result.config else {}),
+        "trials": outcomes.total(),
+        "stable_trials": outcomes["stable"],
+        **dict(zip(("stable_rate", "stable_rate_low", "stable_rate_high"), stability(outcomes["stable"], ran))),
+        "faults": result and sum(finding.severity == "fault" for finding in result.findings),
+        "steps_run": result.steps_run if result else sum(record.steps_run for record in study.trials),
+        "seconds": sum(record.seconds for record in study.trials),
+        "hardware": machine.hardware,
+        **{f"versions.{name}": version for name, version in machine.versions.items()},
+    }
+
+
+def _frame(rows: Iterable[dict[str, Any]], columns: dict[str, Any]) -> pd.DataFrame:
+    """Fixed columns first, then those that only some studies have."""
+    listed = list(rows)
+    extra = sorted({name for row in listed for name in row} - columns.keys())
+    data = {name: pd.Series([row.get(name) for row in listed], dtype=object).astype(kind) for name, kind in columns.items()}
+    return pd.DataFrame({**data, **{name: _typed([row.get(name) for row in listed]) for name in extra}})
+
+
+def _typed(values: list[Any]) -> pd.Series:
+    kinds = {type(value) for value in values if value is not None}
+    for allowed, dtype in (({bool}, "boolean"), ({int}, "Int64"), ({int, float}, "Float64")):
+        if kinds <= allowed and all(abs(value or 0) < 2**63 for value in values):
+            return pd.Series(values, dtype=dtype)
+    texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+    return pd.Series(texts, dtype="string")

@@ -1,0 +1,43 @@
+"""Pages that are one file each, and open offline."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from amptune.report import frames, plots, tables, wording
+from amptune.report.loading import load_studies
+from amptune.study.folder import StudyFolder
+
+
+def page(*studies: Path) -> str:
+    """One study's report, or a comparison of several."""
+    loaded = list(load_studies(studies))
+    if len(loaded) == 1:
+        return study_page(loaded[0].folder)
+    frame = frames.compare(*studies)
+    maps = [(study, plots.trial_map(study)) for study in loaded]
+    return _render("comparison", table=tables.comparison_table(frame), stability=plots.stability(frame), maps=maps)
+
+
+def study_page(folder: StudyFolder) -> str:
+    (study,) = load_studies([folder.path])
+    result, runs = study.result, plots.compared_runs(study)
+    shown_as = Path(folder.path.parent.name, folder.path.name)  # a page that is shared holds no machine paths
+    return _render(
+        "study",
+        study=study,
+        result=result,
+        command=result and wording.command_line(result, shown_as),
+        trial_map=plots.trial_map(study),
+        curves=plots.loss_curves(study, runs),
+        loss_scale=plots.loss_scale(study, runs[-1]) if runs else None,
+        headroom=plots.headroom(result.headroom if result else ()),
+        trials=tables.trial_table(frames.trials(folder.path)),
+    )
+
+
+def _render(name: str, **context: Any) -> str:
+    environment = Environment(loader=PackageLoader("amptune.report"), autoescape=True, undefined=StrictUndefined)
+    return environment.get_template(f"{name}.html.j2").render(plotly_js=get_plotlyjs(), wording=wording, **context)

@@ -1,0 +1,69 @@
+"""DataFrames as text: for the terminal, the HTML page and CSV."""
+
+from typing import Any
+
+import pandas as pd
+
+Table = tuple[list[str], list[list[str]]]
+
+_LABELS = {
+    "fp32": "fp32 allowlist",
+    "samples_per_second": "samples/s (measured)",
+    "peak_memory_gb": "peak GB (measured)",
+    "counted_memory_gb": "tensor GB (counted)",
+}
+_ALWAYS = ("status", "precision", "lr", "batch_size", "gpus", "fp32", "half_share", "backend")
+_TRIAL_COLUMNS = (
+    "study trial stage precision lr batch_size gpus regions outcome cause steps half_share "
+    "samples_per_second peak_memory_gb counted_memory_gb"
+)
+
+
+def comparison_table(frame: pd.DataFrame) -> Table:
+    """A column a study. Rows that differ are starred; versions and hardware are left out where they agree."""
+    rates = [
+        "-" if pd.isna(row.stable_rate) else f"{row.stable_trials} of {row.trials} ({row.stable_rate_low:.0%} to {row.stable_rate_high:.0%})"
+        for row in frame.itertuples()
+    ]
+    rows = []
+    for name in frame.columns:
+        cells = [cell(name, value) for value in frame[name]]
+        differs = len(set(cells)) > 1
+        wanted = name in _ALWAYS or name in _LABELS or name.startswith(("loss_weights.", "overrides."))
+        context = name == "hardware" or name.startswith("versions.")
+        if set(cells) != {"-"} and (wanted or (context and (differs or len(frame) == 1)) or name == "status"):
+            rows.append([_label(name) + " *" * differs, *cells])
+    rows.append(["stable trials (95% interval)", *rates])
+    return ["* differs" if len(frame) > 1 else "", *map(str, frame["study"])], rows
+
+
+def trial_table(frame: pd.DataFrame) -> Table:
+    names = [*_TRIAL_COLUMNS.split(), *(n for n in frame.columns if n.startswith(("loss_weights.", "overrides.")))]
+    names = [n for n in names if frame[n].notna().any() and (n != "study" or frame[n].nunique() > 1)]
+    columns = [[cell(name, value) for value in frame[name]] for name in names]
+    return [_label(name) for name in names], [list(row) for row in zip(*columns)]
+
+
+def cell(column: str, value: Any) -> str:
+    if pd.isna(value):
+        return "-"
+    if column == "fp32":
+        return str(value).replace("; ", "\n") or "empty"
+    if column == "half_share":
+        return f"{value:.1%}"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    texts = frame.select_dtypes(["string", "category"]).columns
+    safe = frame.assign(**{name: frame[name].astype(object).map(_inert, na_action="ignore") for name in texts})
+    return str(safe.to_csv(index=False))
+
+
+def _inert(text: str) -> str:
+    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, name if "." in name else name.replace("_", " "))
