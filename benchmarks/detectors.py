@@ -35,7 +35,7 @@ def main() -> int:
                 spec = shrunk.write_spec(config, base={"precision": precision}, budget={"steps": options.steps, "scan_seconds": 5})
                 try:
                     result = amptune.search(spec, folder / "study", launcher=launcher)
-                    checks = amptune.verify(folder / "study", steps=3).checks if result.status == "stable" else ()
+                    checks = amptune.verify(folder / "study", steps=3, launcher=launcher).checks if result.status == "stable" else ()
                 except amptune.AmptuneError as error:
                     failures += 1
                     print(f"| {name} | {precision} | error | | | | |\n{error}", flush=True)

@@ -42,7 +42,7 @@ class Curer:
         self.flaky = False
         self._witnesses: list[Witness] = []
         self._readings: dict[tuple[frozenset[Region], Witness], Reading] = {}
-        self._seen: dict[object, tuple[Fault, Step]] = {}
+        self._seen: dict[object, tuple[Fault, Step, Region | None]] = {}
         self._dead_ends = 0
         self._unsolved: Fault | None = None
 
@@ -86,7 +86,9 @@ class Curer:
     def findings(self) -> list[Finding]:
         """Each place at fault, with the region that cures it. An incurable fault comes first."""
         found = []
-        for fault, step in self._seen.values():
+        for fault, step, behind in self._seen.values():
+            if fault.kind == "refused-operator" and behind is not None and behind not in self.added:
+                continue  # the side effect of a region that was too narrow, and is gone
             holding = (r for site in fault.suspects for r in self.added if candidates.covers(r, site))
             region = next(holding, self.added[0] if self.added else None)
             if self._unsolved is not None:
@@ -121,9 +123,9 @@ class Curer:
     def _passes(self, regions: Regions, witness: Witness) -> bool:
         return not _faults(witness, self._read(regions, witness))
 
-    def _note(self, witness: Witness, reading: Reading) -> None:
+    def _note(self, witness: Witness, reading: Reading, behind: Region | None = None) -> None:
         for fault in _faults(witness, reading):
-            self._seen.setdefault((fault.site.code, fault.site.line), (fault, witness.step))
+            self._seen.setdefault((fault.site.code, fault.site.line), (fault, witness.step, behind))
 
     def _extend(self, regions: Regions) -> Regions | None:
         """Depth first: one fix uncovers the next fault."""
@@ -142,9 +144,7 @@ class Curer:
             if after and not _progress(fault, after[0]):
                 continue
             if (found := self._extend(wider)) is not None:
-                # Exceptions that follow a region are its own side effects, unless they lie elsewhere.
-                if after and (after[0].kind != "refused-operator" or after[0].site.scopes[:1] != fault.site.scopes[1:2]):
-                    self._note(witness, self._read(wider, witness))
+                self._note(witness, self._read(wider, witness), behind=region)
                 return found
             self._dead_ends += 1
             if self._dead_ends > MAX_DEAD_ENDS:

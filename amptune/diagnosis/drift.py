@@ -13,7 +13,7 @@ VISIBLE = 0.03  # relative error of one result; bf16 rounding alone gives about 
 JUMP = 4.0  # times the error of its inputs
 
 _MOVES = frozenset({"_to_copy", "copy", "clone", "lift_fresh"})  # autocast adds these, so they do not line up
-_CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial gt ge lt le eq ne".split())  # noqa: SIM905
+_CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial lift_fresh gt ge lt le eq ne".split())  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,17 @@ def drifts(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = False
     """
     partners = dict(_keyed(twin.ops))
     keys = {op: key for key, op in _keyed(half.ops)}
-    info = torch.finfo(dtype)
     errors: dict[Op, float] = {}
+    flips: dict[Op, Op] = {}  # for each result, the first choice behind it that the twin made differently
     found = []
     for op in half.ops:
-        inherited = max((errors.get(parent, 0.0) for parent in op.parents), default=0.0)
         partner = partners.get(keys.get(op))
+        flip = next((flips[parent] for parent in op.parents if parent in flips), None)
+        if flip is None and partner is not None and op.checksum != partner.checksum:
+            flip = op
+        if flip is not None:
+            flips[op] = flip
+        inherited = max((errors.get(parent, 0.0) for parent in op.parents), default=0.0)
         if partner is None or op.sample is None or partner.sample is None:
             errors[op] = inherited if op.dtype.is_floating_point else 0.0
             continue
@@ -44,14 +49,20 @@ def drifts(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = False
         if errors[op] > VISIBLE and errors[op] > (1 if gradual else JUMP) * inherited:
             if any(near.underflows for near in (op, *op.parents)) and partner.peak > 0:
                 found.append(Drift(op, errors[op], "underflow", partner.peak))
-            elif choice := _choice_behind(op):
-                # Below 1 / eps neighbouring half values are under 1 apart: scores, not positions or ids.
-                near = all(p.peak < 1 / info.eps for p in choice.parents if p.half)
-                tie = near and (choice.name in _CHOICES or not choice.parents)
-                found.append(Drift(op if tie else choice, errors[op], "tie" if tie else "choice", partner.peak))
+            elif flip is not None:
+                found.append(Drift(flip, errors[op], "tie" if _is_tie(flip, dtype) else "choice", partner.peak))
             else:
                 found.append(Drift(op, errors[op], "arithmetic", partner.peak))
     return found
+
+
+def _is_tie(choice: Op, dtype: torch.dtype) -> bool:
+    """Whether a choice flipped among scores. Indices from outside torch are taken to be a matching's.
+
+    Below 1 / eps neighbouring half values are under 1 apart; above, they are positions or ids.
+    """
+    among_scores = all(parent.peak < 1 / torch.finfo(dtype).eps for parent in choice.parents if parent.half)
+    return among_scores and choice.name in _CHOICES
 
 
 def ancestors(op: Op, limit: int = 24) -> Iterator[Op]:
@@ -67,8 +78,8 @@ def ancestors(op: Op, limit: int = 24) -> Iterator[Op]:
 def _keyed(ops: list[Op]) -> Iterator[tuple[Any, Op]]:
     counts: Counter[Any] = Counter()
     for op in ops:
-        from_integers = any(not parent.dtype.is_floating_point for parent in op.parents)
-        if op.name not in _MOVES or (from_integers and op.name == "_to_copy"):
+        changes_kind = op.name == "_to_copy" and not all(o.dtype.is_floating_point for o in (op, *op.parents))
+        if op.name not in _MOVES or changes_kind or op.checksum is not None:
             kind = (op.backward, op.site, op.name)
             counts[kind] += 1
             yield (kind, counts[kind]), op
@@ -79,23 +90,3 @@ def _relative_error(half: torch.Tensor, twin: torch.Tensor) -> float:
     half, twin = half[both].double(), twin[both].double()
     size = max(twin.norm().item(), half.norm().item())
     return (half - twin).norm().item() / size if size else 0.0
-
-
-def _choice_behind(op: Op) -> Op | None:
-    """If indices or a mask steered `op`: the operator that derived them from real numbers.
-
-    Indices without a parent came from outside torch, as a Hungarian matching's do.
-    """
-    if op.name in ("topk", "sort"):
-        return None
-    queue = deque(parent for parent in op.parents if not parent.dtype.is_floating_point)
-    seen, outside = set(queue), None
-    while queue:
-        index = queue.popleft()
-        if any(parent.dtype.is_floating_point for parent in index.parents):
-            return index
-        if index.name == "lift_fresh":
-            outside = index
-        queue.extend(parent for parent in index.parents if parent not in seen)
-        seen.update(index.parents)
-    return outside

@@ -33,13 +33,11 @@ def load_step(path: Path, rig: Rig) -> Step:
             raise AmptuneError(f"{path} is from another model: it has no {name} of shape {tuple(parameter.shape)}")
         values.append(saved.weights[name].to(parameter.dtype))
     carried = rig.carried.capture()
-    for key, (home, _) in carried.items():
-        if key in saved.attributes:
-            value = saved.attributes[key]
-            if isinstance(value, torch.Tensor):
-                value = value.to(home) if isinstance(home, torch.Tensor) else value.to(rig.backend.device)
-            both = isinstance(value, torch.Tensor) and isinstance(home, torch.Tensor)
-            carried[key] = home if both else value, value
+    for key, value in saved.attributes.items():
+        home = carried.get(key, (None,))[0]
+        if isinstance(value, torch.Tensor):
+            value = value.to(home) if isinstance(home, torch.Tensor) else value.to(rig.backend.device)
+        carried[key] = home if isinstance(value, torch.Tensor) and isinstance(home, torch.Tensor) else value, value
     return Step(Weights(tuple(values)), carried, saved.random, None, saved.batch, saved.number)
 
 

@@ -45,6 +45,7 @@ class Op:
     lost_constant: float | None = None  # an epsilon or clamp bound that its dtype cannot tell from 0 or 1
     lost_integers: bool = False
     sample: torch.Tensor | None = None
+    checksum: int | None = None  # of indices or a mask that real numbers, or code outside torch, decided
 
     @property
     def half(self) -> bool:
@@ -165,6 +166,10 @@ class Tracer(OperatorMode):
             op.lost_integers = _loses_integers(op, tensor, inputs)
         if self._keep_samples and tensor.is_floating_point():
             op.sample = tensor.reshape(-1)[:: tensor.numel() // SAMPLE | 1].to("cpu", torch.float32, copy=True)
+        elif self._keep_samples and not op.backward and not tensor.is_complex():
+            if op.name == "lift_fresh" or any(source.is_floating_point() for source in inputs):
+                places = torch.arange(tensor.numel(), device=tensor.device) % 65521 + 1
+                op.checksum = int((tensor.reshape(-1).long() * places).sum())
 
     def _explain(
         self, op: Op, tensor: torch.Tensor, inputs: list[torch.Tensor], tainted: list[tuple[Op | None, bool]], args: Any

@@ -155,8 +155,10 @@ class Judge:
         name = max(clear or excess, key=lambda name: (name == "the gradient", excess[name]))
         if name.startswith("the gradient of"):
             found = [drift for drift in found if drift.cause == "underflow"]
-        if found and found[0].cause == "tie" and not rounds_integers:
-            return  # a matching or a top-k flipped between near-equal scores: either answer trains
+        # A matching or a top-k that flips between near-equal scores trains just as well, and explains any
+        # distance from the twin. Beside one, only a region that removes the distance proves a fault.
+        if any(drift.cause == "tie" for drift in found) and not rounds_integers:
+            clear = []
         found = [drift for drift in found if drift.cause != "tie"]
         if not found and not name.startswith("the gradient of") and clear:
             found = drifts(trace, self._twin_with_trace(step, self.scale)[1], half_dtype(self.mode), gradual=True)

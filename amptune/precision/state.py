@@ -64,26 +64,42 @@ class Carried:
     """What a forward pass may change in a model: buffers, and plain attributes such as a loss normaliser."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [
-            ((path, name), home)
-            for path, module in model.named_modules()
-            for home in (module._buffers, module.__dict__)
-            for name, value in home.items()
-            if name not in _MODULE_INTERNALS and isinstance(value, _PLAIN)
-        ]
+        self._modules = dict(model.named_modules())
+        self._original = {path: set(vars(module)) for path, module in self._modules.items()}
+        self._names: dict[str, tuple[int, list[str]]] = {}  # by path, with the size of the module's dict then
 
     def capture(self) -> Values:
         values = {}
-        for key, home in self._slots:
-            value = home.get(key[1])
-            values[key] = value, value.detach().clone() if isinstance(value, torch.Tensor) else value
+        for path, module in self._modules.items():
+            for name, value in module._buffers.items():
+                values[path, name] = value, value if value is None else value.detach().clone()
+            for name in self._attributes(path, module):
+                value = module.__dict__.get(name)
+                values[path, name] = value, value.detach().clone() if isinstance(value, torch.Tensor) else value
         return values
 
     def restore(self, values: Values) -> None:
         """Put the same objects back, with their old contents, so that tied buffers stay tied."""
-        for key, home in self._slots:
-            if key in values:
-                value, contents = values[key]
+        for path, module in self._modules.items():
+            if len(module.__dict__) != len(self._original[path]):
+                self._forget_newcomers(path, module, values)
+        for (path, name), (value, contents) in values.items():
+            if (owner := self._modules.get(path)) is not None:
                 if isinstance(value, torch.Tensor):
                     value.data = contents.clone()
-                home[key[1]] = value
+                (owner._buffers if name in owner._buffers else owner.__dict__)[name] = value
+
+    def _attributes(self, path: str, module: nn.Module) -> list[str]:
+        home = module.__dict__
+        if self._names.get(path, (0,))[0] != len(home):
+            self._names[path] = len(home), [k for k, v in home.items() if k not in _MODULE_INTERNALS and isinstance(v, _PLAIN)]
+        return self._names[path][1]
+
+    def _forget_newcomers(self, path: str, module: nn.Module, values: Values) -> None:
+        """Attributes that a forward pass made on first use go, unless they came with others that cannot."""
+        home = module.__dict__
+        new = [k for k in home.keys() - self._original[path] if k != "forward" and not k.startswith("_amptune")]
+        if all(isinstance(home[name], _PLAIN) for name in new):
+            for name in new:
+                if (path, name) not in values:
+                    del home[name]

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from amptune.errors import AmptuneError
-from amptune.precision.state import seeded
+from amptune.precision.state import seed_everything, seeded
 from amptune.study.records import Finding, HardSamples
 from amptune.workloads.task import Task
 
@@ -37,17 +37,19 @@ class SampleError(Exception):
 
 
 def load_sample(dataset: Any, index: int, seed: int) -> Any:
-    with seeded(seed * 1_000_003 + index):  # a sample looks the same whatever shares its batch
-        try:
-            return dataset[index]
-        except Exception as error:
-            raise SampleError(index) from error
+    """Reseeds, so that a sample looks the same whatever shares its batch. Call it inside `seeded`."""
+    seed_everything(seed * 1_000_003 + index)
+    try:
+        return dataset[index]
+    except Exception as error:
+        raise SampleError(index) from error
 
 
 def load(task: Task, draw: Draw) -> Any:
     dataset = task.validation if draw.validation else task.dataset
-    samples = [load_sample(dataset, index, draw.seed) for index in draw.samples]
     with seeded(draw.seed):
+        samples = [load_sample(dataset, index, draw.seed) for index in draw.samples]
+        seed_everything(draw.seed)
         return (task.collate or default_collate)(samples)
 
 

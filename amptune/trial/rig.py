@@ -9,7 +9,7 @@ import torch
 from amptune.errors import AmptuneError
 from amptune.formats.modes import MODES, Mode
 from amptune.precision.backend import Backend, half_dtype
-from amptune.precision.state import Carried, RandomState, Values
+from amptune.precision.state import Carried, RandomState, Values, seeded
 from amptune.spec import Settings
 from amptune.trial import data
 from amptune.trial.data import Draw
@@ -107,7 +107,8 @@ class Rig:
         if self.task.sample_name is not None:
             return self.task.sample_name(index)
         try:
-            sample = data.load_sample(self.task.dataset, index, 0)
+            with seeded(0):
+                sample = data.load_sample(self.task.dataset, index, 0)
         except data.SampleError:
             return None
         keys = ("file_name", "filename", "img_path", "path", "file", "name")

@@ -1,6 +1,7 @@
 """Find the samples most likely to break a run, within a time limit."""
 
 import heapq
+import math
 import random
 import statistics
 import time
@@ -19,6 +20,7 @@ CROWDS = 4  # whole batches of the largest samples
 ODDITIES = 8  # single samples that stand out
 KEPT = 256  # samples a crowd, enough for most batch sizes
 MAX_DEPTH = 5
+_DEGENERATE = ("emptiness", "faintness", "flatness", "box thinness", "non-finite value")  # from 0 up
 _LARGE = ("size", "value", "box area")  # where more is harder, and adds up over a batch
 
 
@@ -111,6 +113,8 @@ def _extremes(columns: dict[tuple[str, str], dict[int, float]]) -> list[HardSamp
             continue
         spread = statistics.fmean(abs(value - typical) for value in column.values())
         unusual, reason = (top - typical) / spread, f"{feature} of {path}"
+        if feature in _DEGENERATE and top >= 0:
+            unusual = math.inf
         oddities.append((unusual, HardSamples(reason=reason, samples=leaders[:1], crowd=False)))
         if feature in _LARGE:
             # One crowd for each sort of largeness comes before a second of any.

@@ -1,32 +1,41 @@
 """Stage 5: the files that the user takes away."""
 
+from pathlib import Path
+
 from amptune.errors import AmptuneError
 from amptune.formats import allowlist
 from amptune.formats.allowlist import ALLOWLIST_FILE, Region
 from amptune.formats.files import comment, write_text
-from amptune.spec import Space, render_spec
+from amptune.spec import Settings, Space, Spec, render_spec
 from amptune.spec.model import Base
 from amptune.study.folder import STABLE_FILE
-from amptune.study.records import Finding, Result
+from amptune.study.records import Facts, Finding, Result
 from amptune.tuning.lab import Lab
-from amptune.worker.jobs import Job
+from amptune.tuning.supervisor import Supervisor
+from amptune.worker.jobs import Job, Reply
 
 
 
 def emit(lab: Lab, result: Result) -> Result:
     """Write the winner's files, and return the result with their names."""
     assert result.config is not None
-    folder, config = lab.folder.path, result.config
-    evidence = {region: _evidence(region, result.findings) for region in config.fp32}
-    write_text(folder / ALLOWLIST_FILE, allowlist.render(config.precision, config.fp32, evidence))
-    spec = lab.spec.model_copy(update={"base": Base(**dict(config)), "space": Space()})
-    header = comment("\n".join(["The winning settings. This is a spec: `amptune diagnose` passes it.", *result.changes]))
-    write_text(folder / STABLE_FILE, header + render_spec(spec, folder))
-    job = Job(kind="emit", spec=lab.spec, facts=lab.facts, winner=config, study=str(folder))
-    reply = lab.supervisor.run(job, folder / "jobs" / "emit")
+    reply = write_files(lab.spec, lab.facts, result.config, lab.folder.path, lab.supervisor, result)
+    return result.model_copy(update={"files": (*reply.files, ALLOWLIST_FILE, STABLE_FILE), "command": reply.command})
+
+
+def write_files(
+    spec: Spec, facts: Facts, winner: Settings, folder: Path, supervisor: Supervisor, reasons: Result | None = None
+) -> Reply:
+    evidence = {region: _evidence(region, reasons.findings) for region in winner.fp32} if reasons else {}
+    write_text(folder / ALLOWLIST_FILE, allowlist.render(winner.precision, winner.fp32, evidence))
+    stable = spec.model_copy(update={"base": Base(**dict(winner)), "space": Space()})
+    header = ["The winning settings. This is a spec: `amptune diagnose` passes it.", *(reasons.changes if reasons else ())]
+    write_text(folder / STABLE_FILE, comment("\n".join(header)) + render_spec(stable, folder))
+    job = Job(kind="emit", spec=spec, facts=facts, winner=winner, study=str(folder))
+    reply = supervisor.run(job, folder / "jobs" / "emit")
     if reply.error is not None:
         raise AmptuneError(reply.error)
-    return result.model_copy(update={"files": (*reply.files, ALLOWLIST_FILE, STABLE_FILE), "command": reply.command})
+    return reply
 
 
 def _evidence(region: Region, findings: tuple[Finding, ...]) -> str:

@@ -7,11 +7,12 @@ from amptune.spec import load_spec
 from amptune.study.folder import STABLE_FILE, StudyFolder
 from amptune.study.records import Verification
 from amptune.tuning.api import PathLike, inspect, scratch_folder, supervising
+from amptune.tuning.launcher import Launcher
 from amptune.worker.jobs import Job
 
 
 
-def verify(study: PathLike, *, steps: int = 10) -> Verification:
+def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None) -> Verification:
     """Train `steps` iterations from a study's emitted files, and compare what ran with its result."""
     folder = StudyFolder.existing(Path(study))
     result = folder.result()
@@ -22,7 +23,7 @@ def verify(study: PathLike, *, steps: int = 10) -> Verification:
             raise AmptuneError(f"{folder.path / name} is missing: run the search again to write it")
     spec, document = load_spec(folder.path / STABLE_FILE)
     spec = spec.model_copy(update={"budget": spec.budget.model_copy(update={"steps": steps})})
-    with scratch_folder(spec) as scratch, supervising(spec) as supervisor:
+    with scratch_folder(spec) as scratch, supervising(spec, 1, launcher) as supervisor:
         facts = inspect(spec, document, supervisor, scratch, scan=False)
         if result.config.gpus > facts.machine.max_ranks:
             raise AmptuneError(f"the config is for {result.config.gpus} GPUs, and {facts.machine.max_ranks} can run here")

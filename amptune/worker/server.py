@@ -29,6 +29,8 @@ def main() -> None:
     torch.set_num_threads(1)
     for module in ("torch._dynamo", "amptune.worker.execute"):  # every optimizer imports the first
         importlib.import_module(module)
+    if not _may_have_gpu():  # before any preloaded library makes a `torch.autocast` decorator
+        importlib.import_module("amptune.precision.policy").install()
     children: dict[int, int] = {}  # process id -> ticket
     pending = b""
     try:
@@ -68,8 +70,14 @@ def _handle(request: dict[str, Any], children: dict[int, int], reports: int) -> 
         _become_worker(request)
 
 
+def _may_have_gpu() -> bool:
+    """Without asking CUDA, which cannot be used in a fork once it has been asked."""
+    version = sys.modules["torch"].version
+    return bool(version.cuda or version.hip) and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
+
+
 def _preload(modules: Iterable[str]) -> None:
-    if any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
+    if _may_have_gpu():
         return  # a library that asks for CUDA as it is imported would break every later fork
     for name in modules:
         with suppress(Exception, SystemExit):

@@ -119,7 +119,7 @@ HEALTHY = [
         "converged checkpoint": "converged_regression converged_classifier",
         "own fp32 block": "own_fp32_block own_fp32_method",
         "rounding tie": "matching_ties top_k_ties",
-        "stock layers": "stock_layers",
+        "stock layers; state in an attribute": "stock_layers hidden_state",
     }.items()
     for function in functions.split()
     for precision in ("fp16", "bf16")

@@ -157,6 +157,18 @@ def top_k_ties():
     return task(Twins(), regression(), losses)
 
 
+class RunningNormaliser(nn.Module):
+    """State that no state dict holds, and that appears only in the first forward pass."""
+
+    def forward(self, x):
+        self.level = 0.5 * getattr(self, "level", 100.0) + 0.5
+        return x / self.level
+
+
+def hidden_state():
+    return task(Around(RunningNormaliser()), regression())
+
+
 class Sequences(nn.Module):
     def __init__(self):
         super().__init__()

@@ -141,6 +141,8 @@ def detectron2_config(name, folder, coco, size=128, **sections):
         "INPUT": {"MIN_SIZE_TRAIN": [size], "MAX_SIZE_TRAIN": size * 4 // 3},
         "SOLVER": {"IMS_PER_BATCH": 2, "BASE_LR": 0.0025},
     }
+    if name == "retinanet":
+        config["MODEL"]["ANCHOR_GENERATOR"] = {"SIZES": [[32], [64], [128], [256], [512]]}
     for section, values in sections.items():
         config[section] = {**config.get(section, {}), **values}
     (file := folder / f"{name.replace('-', '_')}.yaml").write_text(yaml.safe_dump(config))

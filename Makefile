@@ -1,0 +1,65 @@
+# `make demo` and `make test` set up all that they need in .venv.
+PYTHON ?= python3
+# Where pip offers a CPU build this keeps it from pulling in gigabytes of CUDA. Any torch from 2.1 works.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-frameworks test-pretrained test-system test-gpu lint bench bench-gpu
+
+demo: .venv/ready
+	$(BIN)/amptune search configs/shapes.yaml --jobs 2
+
+test: .venv/ready
+	$(call PYTEST,$(BIN)) tests/core
+
+# The contract and emulation suites again, on the oldest torch (mmdet's) and on detectron2's.
+test-frameworks: .envs/mmdet/ready .envs/detectron2/ready
+	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mmdet.py tests/core/test_emulation.py tests/core/test_regions.py
+	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2.py tests/core/test_emulation.py
+
+test-pretrained: .venv/extras
+	$(call PYTEST,$(BIN)) tests/pretrained
+
+# Needs Chromium, Slurm and munge; .ci/run has the Debian packages.
+test-system: .venv/extras
+	$(call PYTEST,$(BIN)) tests/system
+
+test-gpu: .venv/ready
+	$(BIN)/python -m pytest -q -rs tests/gpu
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/extras .envs/mmdet/ready
+	$(BIN)/python -m benchmarks.costs shapes flan-t5-small
+	.envs/mmdet/bin/python -m benchmarks.costs mask2former
+	$(BIN)/python -m benchmarks.replays
+	$(BIN)/python -m benchmarks.against_optuna shapes
+
+bench-gpu: .venv/ready
+	$(BIN)/python -m benchmarks.gpu
+
+.venv/ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q "$(TORCH)" -e ".[dev]"
+	touch $@
+
+.venv/extras: .venv/ready
+	$(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard
+	touch $@
+
+CONDA_mmdet := python=3.10 mmdet "mmcv=2.1.0=cpu*" torchvision "setuptools<81"
+CONDA_detectron2 := python=3.12 "detectron2=*=cpu*" py-opencv
+VERSIONS := -c "import numpy, torch; print(numpy.__version__, torch.__version__)"
+
+# Fails if installing amptune changes the environment's torch or numpy.
+.envs/%/ready: pyproject.toml
+	test -x $(@D)/bin/python || micromamba create -y -q -p $(abspath $(@D)) -c conda-forge $(CONDA_$*) pip
+	$(@D)/bin/python $(VERSIONS) > $(@D)/versions-before
+	$(@D)/bin/python -m pip install -q -e ".[test]"
+	$(@D)/bin/python $(VERSIONS) | diff $(@D)/versions-before -
+	touch $@
