@@ -24,7 +24,9 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--keep", type=Path, help="write the studies here")
     options = parser.parse_args()
-    known, write = (shrunk.MMDET, shrunk.mmdet_config) if find_spec("mmdet") else (shrunk.DETECTRON2, shrunk.detectron2_config)
+    known, write = (
+        (shrunk.MMDET, shrunk.mmdet_config) if find_spec("mmdet") else (shrunk.DETECTRON2, shrunk.detectron2_config)
+    )
     failures = 0
     print("| Model | Precision | Search | Verify | Half share | Seconds | In fp32 |\n|---|---|---|---|---|---|---|")
     with TemporaryDirectory() as scratch, closing(LocalLauncher()) as launcher:
@@ -32,10 +34,16 @@ def main() -> int:
             for precision in options.precision or ("fp16", "bf16"):
                 folder = (options.keep or Path(scratch)) / f"{name}-{precision}"
                 config = write(name, folder, options.coco.resolve(), options.size)
-                spec = shrunk.write_spec(config, base={"precision": precision}, budget={"steps": options.steps, "scan_seconds": 5})
+                spec = shrunk.write_spec(
+                    config, base={"precision": precision}, budget={"steps": options.steps, "scan_seconds": 5}
+                )
                 try:
                     result = amptune.search(spec, folder / "study", launcher=launcher)
-                    checks = amptune.verify(folder / "study", steps=3, launcher=launcher).checks if result.status == "stable" else ()
+                    checks = (
+                        amptune.verify(folder / "study", steps=3, launcher=launcher).checks
+                        if result.status == "stable"
+                        else ()
+                    )
                 except amptune.AmptuneError as error:
                     failures += 1
                     print(f"| {name} | {precision} | error | | | | |\n{error}", flush=True)
@@ -43,8 +51,13 @@ def main() -> int:
                 verified = "passes" if checks and all(check.passed for check in checks) else "fails"
                 failures += verified != "passes"
                 regions = ", ".join(map(str, result.config.fp32)) if result.config else ""
-                print(f"| {name} | {precision} | {result.status} | {verified} | {result.half_share:.3f} | {result.seconds:.0f} | {regions} |")
-                for line in (*(f"{f.severity} {f.kind} {f.place}: {f.message}" for f in result.findings), *(c for c in checks if not c.passed)):
+                print(
+                    f"| {name} | {precision} | {result.status} | {verified} | {result.half_share:.3f} | {result.seconds:.0f} | {regions} |"
+                )
+                for line in (
+                    *(f"{f.severity} {f.kind} {f.place}: {f.message}" for f in result.findings),
+                    *(c for c in checks if not c.passed),
+                ):
                     print(f"    {line}", flush=True)
     return int(failures > 0)
 

@@ -25,7 +25,9 @@ def search(launcher, tmp_path):
     """Search a corpus workload; the study is in tmp_path / "study"."""
 
     def run(factory, replay=(), **spec):
-        return amptune.search(write_spec(tmp_path, factory, **spec), tmp_path / "study", replay=replay, launcher=launcher)
+        return amptune.search(
+            write_spec(tmp_path, factory, **spec), tmp_path / "study", replay=replay, launcher=launcher
+        )
 
     return run
 

@@ -39,7 +39,12 @@ class WorkloadContract:
 
     @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
     def test_the_trainer_runs_with_what_was_emitted(self, tmp_path, launcher, precision):
-        winning = {"lr": 1.25e-4, "batch_size": 3, "loss_weights": {self.term: 0.5}, "fp32": [{"module": m} for m in self.modules]}
+        winning = {
+            "lr": 1.25e-4,
+            "batch_size": 3,
+            "loss_weights": {self.term: 0.5},
+            "fp32": [{"module": m} for m in self.modules],
+        }
         checks = self.checks(*self.emit(tmp_path, launcher, precision=precision, **winning), launcher)
         assert [check for check in checks.values() if not check.passed] == []
         assert checks["learning rate"].found == "0.000125"
@@ -62,7 +67,10 @@ class WorkloadContract:
     @pytest.mark.parametrize(
         ("keys", "complaint"),
         [
-            ({"space": {"loss_weights": {"loss_nowhere": {"low": 0.5, "high": 1}}}}, "loss_nowhere: names no loss term"),
+            (
+                {"space": {"loss_weights": {"loss_nowhere": {"low": 0.5, "high": 1}}}},
+                "loss_nowhere: names no loss term",
+            ),
             ({"space": {"overrides": {"no_such_key": [1, 2]}}}, r"base.yaml:\d+  space.overrides.no_such_key"),
         ],
     )
@@ -71,7 +79,9 @@ class WorkloadContract:
             amptune.search(self.spec(tmp_path, **keys), tmp_path / "study", launcher=launcher)
         assert not (tmp_path / "study" / "trials").exists()
 
-    @pytest.mark.parametrize("contents", [{"model": {"other": torch.ones(1)}, "state_dict": {"other": torch.ones(1)}}, None])
+    @pytest.mark.parametrize(
+        "contents", [{"model": {"other": torch.ones(1)}, "state_dict": {"other": torch.ones(1)}}, None]
+    )
     def test_weights_that_do_not_load_are_an_error(self, tmp_path, launcher, contents):
         torch.save(contents, tmp_path / "weights.pth") if contents else (tmp_path / "weights.pth").write_text("junk")
         spec = self.spec(tmp_path)

@@ -37,11 +37,15 @@ def processes_in(folder):
 def kill_until_done(folder, rng, signals, any_moment=False):
     """Returns how many of `signals` found the search still running."""
     space = {"lr": {"low": 1e-3, "high": 8}, "gpus": [1, 2]}
-    spec = write_spec(folder, "tuning:plain", base={"lr": 4.0}, space=space, budget={"steps": 10, "trials": 12, "scan_seconds": 0.3})
+    spec = write_spec(
+        folder, "tuning:plain", base={"lr": 4.0}, space=space, budget={"steps": 10, "trials": 12, "scan_seconds": 0.3}
+    )
     command, study = [sys.executable, "-m", "amptune", "search", spec, "--out", "study"], folder / "study"
     kept, kills = {}, 0
     for number in signals:
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as search:
+        with subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        ) as search:
             if any_moment and rng.random() < 0.2:
                 search.stderr.readline()  # during start-up
             else:

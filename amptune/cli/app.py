@@ -46,7 +46,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -55,7 +57,9 @@ def _options(
 def init(
     config: Annotated[str | None, typer.Argument(help="An mmdet or detectron2 config; none for the example.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write base.yaml.")] = Path(),
-    setup: Annotated[str | None, typer.Option(metavar="FILE:FUNCTION", help="Registers your datasets and keys.")] = None,
+    setup: Annotated[
+        str | None, typer.Option(metavar="FILE:FUNCTION", help="Registers your datasets and keys.")
+    ] = None,
 ) -> None:
     """Write a commented base.yaml."""
     from amptune.examples import write_example

@@ -62,7 +62,9 @@ class TerminalProgress(Progress):
     def finished(self, record: TrialRecord, resumed: bool) -> None:
         cause, added = record.cause, len(record.added)
         if cause is not None:
-            note = cause.kind * (cause.kind != record.outcome) + (f" at step {cause.step}" if cause.step is not None else "")
+            note = cause.kind * (cause.kind != record.outcome) + (
+                f" at step {cause.step}" if cause.step is not None else ""
+            )
             note += f", {Path(cause.file).name}:{cause.line}" if cause.file else ""
         else:
             note = f"{record.steps} steps" + (f", after adding {added} fp32 region{'s' * (added > 1)}" if added else "")

@@ -24,7 +24,10 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
     if len(result.choices) > 1:
         print_table(*wording.choices_table(result))
         _line()
-    _line(Text(result.status.upper(), f"bold {wording.OUTCOME_COLOURS[result.status]}"), f"  {result.name}: {result.summary}")
+    _line(
+        Text(result.status.upper(), f"bold {wording.OUTCOME_COLOURS[result.status]}"),
+        f"  {result.name}: {result.summary}",
+    )
     if result.config is not None:
         _section("config", [wording.config_line(result)])
     if study is not None and result.config is not None:
@@ -71,9 +74,16 @@ def _section(title: str, lines: Iterable[str]) -> None:
 
 def _finding(finding: Finding, several: bool) -> None:
     warning = finding.severity == "warning"
-    title = Text(printable(f"{'warning: ' * warning}{finding.kind}  ").ljust(len(INDENT)), "bold yellow" if warning else "bold red")
+    title = Text(
+        printable(f"{'warning: ' * warning}{finding.kind}  ").ljust(len(INDENT)),
+        "bold yellow" if warning else "bold red",
+    )
     _line(title, finding.place, f"  ({finding.precision})" if several and finding.precision else "")
-    for text, style in ((finding.source, "cyan"), (finding.message, ""), (finding.advice, "green" if finding.cured_by else "")):
+    for text, style in (
+        (finding.source, "cyan"),
+        (finding.message, ""),
+        (finding.advice, "green" if finding.cured_by else ""),
+    ):
         if text:
             _line(INDENT, Text(printable(text), style))
     _line()

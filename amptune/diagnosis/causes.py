@@ -1,6 +1,7 @@
 """Explain a failure that fp32 shares: a sample, a formula, the optimizer or the learning rate."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -70,7 +71,7 @@ def workload_fault(replayer: Replayer, step: Step, others: list[Draw]) -> Findin
     )
 
 
-def _blame(failed: Pass) -> tuple[dict[str, object], str]:
+def _blame(failed: Pass) -> tuple[dict[str, Any], str]:
     events = failed.trace.events if failed.trace else []
     event = failed.origin or next((e for e in reversed(events) if not e.is_mask), None)
     if failed.error is not None and (event is None or not event.nan):

@@ -107,7 +107,11 @@ class Curer:
 
     def warning(self) -> Finding | None:
         message = "a step passed and then failed with the same allowlist, so the list was not shortened"
-        return Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness") if self.flaky else None
+        return (
+            Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness")
+            if self.flaky
+            else None
+        )
 
     def _put_in_force(self, regions: Regions) -> None:
         fp32_regions.remove(self.rig.model)

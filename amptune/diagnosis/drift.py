@@ -13,7 +13,7 @@ VISIBLE = 0.03  # relative error of one result; bf16 rounding alone gives about 
 JUMP = 4.0  # times the error of its inputs
 
 _MOVES = frozenset({"_to_copy", "copy", "clone", "lift_fresh"})  # autocast adds these, so they do not line up
-_CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial lift_fresh gt ge lt le eq ne".split())  # noqa: SIM905
+_CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial lift_fresh gt ge lt le eq ne".split())
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,9 @@ class Examination:
         if risen := level.risen():
             message = f"the run had diverged before step {saved.number}: from its first weights to these, {risen[0]}"
             advice = "lower the learning rate, and go on from an earlier checkpoint"
-            finding = Finding(kind="divergence", message=message, advice=advice, step=saved.number, term=risen[1] or None)
+            finding = Finding(
+                kind="divergence", message=message, advice=advice, step=saved.number, term=risen[1] or None
+            )
             if self.plan.stage == "replay":
                 raise Ended("diverged", finding)
             self.warnings.append(finding.model_copy(update={"severity": "warning"}))
@@ -123,7 +125,9 @@ class Examination:
 
     def _measure(self) -> None:
         self.rig.restore(self.start)
-        crowds = min(sum(group.crowd for group in self.hard), 2) if self.plan.stage != "confirm" or self.curer.added else 0
+        crowds = (
+            min(sum(group.crowd for group in self.hard), 2) if self.plan.stage != "confirm" or self.curer.added else 0
+        )
         size = footprint.measure(self.rig, self.start, [self.ordinary[0], *self.hardest[:crowds]])
         self.measured.update(half_share=size.half_share, peak_memory_gb=size.memory_gb)
         self.measured.setdefault("base_half_share", size.half_share)
@@ -158,7 +162,7 @@ class Examination:
                 return False
             if alarm is not None and plan.probe and (skips := skips + 1) <= SKIPS_PROBED:
                 now, before = rig.moment(), self.curer.added
-                self._unless_diverging(alarm, training, lambda: self.survey.clear(alarm.steps, silent=False))  # noqa: B023
+                self._probe_alarm(alarm, training)
                 if self.curer.added != before:
                     return False
                 rig.restore(now)
@@ -180,14 +184,20 @@ class Examination:
     def _level(self) -> LossLevel:
         """The losses at the start, on batches that are the same in every trial."""
         task, held_out = self.rig.task, self.rig.task.validation is not None
-        draws = data.random_draws(len(task.validation if held_out else task.dataset), self.rig.settings.batch_per_gpu, 0, held_out)
+        draws = data.random_draws(
+            len(task.validation if held_out else task.dataset), self.rig.settings.batch_per_gpu, 0, held_out
+        )
         fixed = list(itertools.islice(draws, FIXED_BATCHES))
         try:
             level = LossLevel(self.rig, fixed)
             if all(torch.tensor(series).isfinite().all() for series in level.before.values()):
                 return level
         except Exception as error:
-            if self.plan.ranks > 1 or isinstance(error, AmptuneError | SampleError) or footprint.is_out_of_memory(error):
+            if (
+                self.plan.ranks > 1
+                or isinstance(error, AmptuneError | SampleError)
+                or footprint.is_out_of_memory(error)
+            ):
                 raise
         for draw in fixed:
             if not self.judge.twin(step := replace(self.start, draw=draw)).ok:
@@ -216,14 +226,14 @@ class Examination:
             raise Ended("diverged", diverged)
         self.reporter.provisional(self._record("diverged", [diverged]))
         before = self.curer.added
-        self._unless_diverging(alarm, training, lambda: self.survey.clear(alarm.steps, silent=False))
+        self._probe_alarm(alarm, training)
         self.reporter.provisional(None)
         if self.curer.added == before:  # the step passes when it is replayed
             if alarm.error is not None:
                 raise Ended("crash", self._crash(alarm))
             raise Ended("diverged", diverged)
 
-    def _unless_diverging(self, alarm: Alarm, training: Training, probe: Callable[[], object]) -> None:
+    def _probe_alarm(self, alarm: Alarm, training: Training) -> None:
         """A run that is blowing up overflows fp16 before fp32; an allowlist must not hide that."""
         self.rig.restore(alarm.steps[0])
         if alarm.number and (risen := training.level.risen()):
@@ -233,7 +243,7 @@ class Examination:
                 raise TwinFails(alarm.steps[0])
             named = replace(alarm, term=alarm.term or risen[1] or None)
             raise Ended("diverged", causes.divergence(named, training.peak_lr, f"; {risen[0]}"))
-        probe()
+        self.survey.clear(alarm.steps, silent=False)
 
     def _fails_untrained(self, step: Step) -> bool:
         return step.draw is not None and not self.replayer.run(replace(self.start, draw=step.draw), FP32).ok
@@ -257,7 +267,9 @@ class Examination:
     def _crash(self, alarm: Alarm) -> Finding:
         assert alarm.error is not None
         place = self.replayer.sites.of_error(alarm.error).describe()
-        return Finding(kind="crash", message=f"step {alarm.number} raises {alarm.message:.300}", step=alarm.number, **place)
+        return Finding(
+            kind="crash", message=f"step {alarm.number} raises {alarm.message:.300}", step=alarm.number, **place
+        )
 
     def _probe_trained(self) -> bool:
         """Look for trouble again in the trained weights. False if that added a region."""

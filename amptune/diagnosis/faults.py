@@ -46,13 +46,13 @@ def from_event(event: Event, half: Pass, twin: Pass, mode: Mode) -> Fault:
         kind, blamed = "underflow", lost
         message = f"{lost.lost_constant:.9g} rounds to {round(lost.lost_constant)} in {name} and {what} is handed a 0"
     elif event.pole:
-        kind, message = "underflow", f"a value that is not 0 in fp32 rounds to 0 in {name} and {what} is handed a 0"
+        kind, message = ("underflow", f"a value that is not 0 in fp32 rounds to 0 in {name} and {what} is handed a 0")
     elif (size := _size(event, twin)) > 0.99 * _limit(mode) or not event.nan:
         kind = "overflow"
         value = f"{size:.6g}" if size > 0.99 * _limit(mode) else f"the result of {what}"
         message = f"{value} does not fit {name} (max {_limit(mode):.6g})" + (" in backward" if op.backward else "")
     else:
-        kind, message = "lost-mantissa", f"after rounding to {name}, {what} gets a value for which it gives NaN"
+        kind, message = ("lost-mantissa", f"after rounding to {name}, {what} gets a value for which it gives NaN")
     return Fault(kind, f"{message}, {effect}", blamed.site, blamed.name, _suspects(blamed, op), term, None, op.backward)
 
 
@@ -91,7 +91,9 @@ def from_drift(found: list[Drift], half: Pass, twin: Pass, error: float, detail:
     ops = [blamed, *(drift.op for drift in found[:3])]
     if first.op.backward and half.trace is not None:  # the largest gradient is what holds the loss scale down
         ops += sorted((op for op in half.trace.ops if op.backward and op.half), key=lambda op: -op.peak)[:1]
-    return Fault(kind, f"{message}, so {detail}", blamed.site, blamed.name, _suspects(*ops), term, error, first.op.backward)
+    return Fault(
+        kind, f"{message}, so {detail}", blamed.site, blamed.name, _suspects(*ops), term, error, first.op.backward
+    )
 
 
 def from_peak(op: Op, value: float, trend: str) -> Fault:

@@ -93,7 +93,8 @@ class Outlook:
     def trend(self, site: Site) -> str:
         if (left := self.steps_left(site)) == math.inf:
             return ""
-        return f"; they grew {self.growth(site):.2g}-fold in {self.steps} steps, and at that pace overflow in {left:.0f} more"
+        growth = f"{self.growth(site):.2g}-fold in {self.steps} steps"
+        return f"; they grew {growth}, and at that pace overflow in {left:.0f} more"
 
     def table(self) -> tuple[Headroom, ...]:
         rows: dict[str, tuple[float, float]] = {}

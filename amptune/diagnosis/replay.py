@@ -3,7 +3,7 @@
 import copy
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -13,9 +13,9 @@ from amptune.diagnosis.tracer import Event, Tracer
 from amptune.errors import AmptuneError
 from amptune.formats.modes import Mode
 from amptune.precision.backend import half_dtype
-from amptune.precision.compat import OperatorMode, first_nonfinite
+from amptune.precision.compat import HALF, OperatorMode, first_nonfinite
 from amptune.trial.footprint import is_out_of_memory
-from amptune.trial.rig import Rig, Step
+from amptune.trial.rig import Rig, Step, Weights
 
 SKETCH = 1021  # numbers kept of each gradient; distances between sketches are within a few percent
 
@@ -65,15 +65,10 @@ class Replayer:
     def tracer(self, keep_samples: bool = False) -> Tracer:
         return Tracer(self.sites, keep_samples)
 
-    def run(
-        self, step: Step, mode: Mode, scale: float = 1.0, watch: OperatorMode | None = None, noise: int | None = None
-    ) -> Pass:
-        """`noise` seeds a disturbance of the weights at the rounding level of the rig's half type."""
+    def run(self, step: Step, mode: Mode, scale: float = 1.0, watch: OperatorMode | None = None) -> Pass:
         rig = self.rig
         batch = rig.load(step.draw) if step.batch is None and step.draw else copy.deepcopy(step.batch)
         rig.restore(step, widen=rig.mode.half_weights and not mode.half_weights)
-        if noise is not None:
-            self._disturb(noise)
         result = Pass(trace=watch if isinstance(watch, Tracer) else None)
         terms: dict[str, torch.Tensor] = {}
         with ExitStack() as stack:
@@ -108,13 +103,18 @@ class Replayer:
             result.origin = next((op.origin for op in writers if op is not None and op.origin), None)
         rig.model.zero_grad(set_to_none=True)
 
-    def _disturb(self, seed: int) -> None:
+    def disturbed(self, step: Step, seed: int, dtype: torch.dtype | None = None) -> Step:
+        """`step`, with its weights moved at the rounding level of the rig's half type, and kept as `dtype`."""
         generator = torch.Generator().manual_seed(seed)
         level = torch.finfo(half_dtype(self.rig.mode)).eps / 2
-        for parameter in self.rig.parameters.values():
-            if parameter.is_floating_point():
-                noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
-                parameter.data.mul_(noise.mul_(level).add_(1))
+
+        def moved(value: torch.Tensor) -> torch.Tensor:
+            noisy = torch.randn(value.shape, generator=generator).mul_(level).add_(1) * value
+            return noisy.to(dtype or value.dtype) if value.dtype in HALF else noisy
+
+        return replace(
+            step, weights=Weights(tuple(moved(v) if v.is_floating_point() else v for v in step.weights.values))
+        )
 
 
 def _sketch(grad: torch.Tensor) -> torch.Tensor:

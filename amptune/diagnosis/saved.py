@@ -37,7 +37,7 @@ def load_step(path: Path, rig: Rig) -> Step:
         home = carried.get(key, (None,))[0]
         if isinstance(value, torch.Tensor):
             value = value.to(home) if isinstance(home, torch.Tensor) else value.to(rig.backend.device)
-        carried[key] = home if isinstance(value, torch.Tensor) and isinstance(home, torch.Tensor) else value, value
+        carried[key] = (home if isinstance(value, torch.Tensor) and isinstance(home, torch.Tensor) else value, value)
     return Step(Weights(tuple(values)), carried, saved.random, None, saved.batch, saved.number)
 
 
@@ -57,7 +57,9 @@ def _is_per_sample(value: Any) -> bool:
     """A list of samples, as opposed to the list of columns that torch's collation makes of tuples."""
     if not isinstance(value, list):
         return isinstance(value, torch.Tensor) and value.dim() > 0
-    return not (value and all(isinstance(item, torch.Tensor) and item.dim() and len(item) == len(value[0]) for item in value))
+    return not (
+        value and all(isinstance(item, torch.Tensor) and item.dim() and len(item) == len(value[0]) for item in value)
+    )
 
 
 def _length(batch: Any) -> int:
@@ -82,7 +84,9 @@ def _leaves(value: Any, key: object = None) -> Iterator[tuple[object, Any]]:
     if isinstance(value, list | tuple):
         for item in value:
             yield from _leaves(item, key)
-    elif isinstance(value, Mapping) or (hasattr(value, "__dict__") and not isinstance(value, torch.Tensor) and not callable(value)):
+    elif isinstance(value, Mapping) or (
+        hasattr(value, "__dict__") and not isinstance(value, torch.Tensor) and not callable(value)
+    ):
         for name, item in (value if isinstance(value, Mapping) else vars(value)).items():
             yield from _leaves(item, name) if not str(name).startswith("__") else ()
     else:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from amptune.diagnosis.cure import Curer, Witness
-from amptune.diagnosis.twin import Judge, Reading
+from amptune.diagnosis.twin import FLOOR_DRAWS, Judge, Reading
 from amptune.trial.rig import Step, Weights
 
-VOTES = 2  # batches that must disagree silently, unless the arithmetic behind one is plain to see
+VOTES = 2  # steps that must disagree silently
 MAX_ROUNDS = 6
 
 
@@ -34,14 +34,14 @@ class Survey:
                 raise TwinFails(step)
         for _ in range(MAX_ROUNDS):
             readings = self._read(steps, silent)
-            failures = _failures(readings)
+            failures = self._failures(readings)
             if failures and not self.curer.cure(failures, search=self.cure):
                 raise Uncured
             if not failures and not self._follow_hunch(readings):
                 if silent and steps and (self._first is None or self._first[0] is steps[0].weights):
                     self._first = steps[0].weights, self.curer.added, readings
                 return readings
-        self.curer.cure(_failures(self._read(steps, silent)) or failures, search=False)
+        self.curer.cure(self._failures(self._read(steps, silent)) or failures, search=False)
         raise Uncured
 
     def latest(self, weights: Weights) -> list[Reading] | None:
@@ -64,12 +64,13 @@ class Survey:
         self._hunches += 1
         return self.curer.follow_hunch(murky[:VOTES])
 
-
-def _failures(readings: list[Reading]) -> list[tuple[Witness, Reading]]:
-    distinct = {frozenset((f.site.code, f.site.line) for f in r.hard): r for r in readings if r.hard}
-    if distinct:
-        return [(Witness(r.step), r) for r in distinct.values()]
-    clear = [r for r in readings if r.silent is not None and r.clear]
-    if len(clear) >= VOTES or any(r.located for r in clear):
-        return [(Witness(r.step, silent=True), r) for r in sorted(clear, key=lambda r: not r.located)[:VOTES]]
-    return []
+    def _failures(self, readings: list[Reading]) -> list[tuple[Witness, Reading]]:
+        distinct = {frozenset((f.site.code, f.site.line) for f in r.hard): r for r in readings if r.hard}
+        if distinct:
+            return [(Witness(r.step), r) for r in distinct.values()]
+        clear = sorted((r for r in readings if r.silent is not None and r.clear), key=lambda r: not r.located)
+        if len(clear) == 1 and clear[0].located:
+            # A fault may need one rare batch. It then shows again at nearby weights, as an accident does not.
+            again = self.judge.read(self.judge.replayer.disturbed(clear[0].step, seed=FLOOR_DRAWS))
+            clear += [again] if again.silent is not None and again.clear else []
+        return [(Witness(r.step, silent=True), r) for r in clear[:VOTES]] if len(clear) >= VOTES else []

@@ -64,7 +64,9 @@ class Sweep:
         while self._position < len(self._order) and self.seconds_left > 0:
             began = time.monotonic()
             positions = range(self._position, self._position + self._batch_size)
-            step = replace(moment, draw=Draw(tuple(self._order[i % len(self._order)] for i in positions), self._position))
+            step = replace(
+                moment, draw=Draw(tuple(self._order[i % len(self._order)] for i in positions), self._position)
+            )
             sentinel = _Sentinel()
             result = self.replayer.run(step, mode, scale, sentinel if mode.half else None)
             self._position += self._batch_size
@@ -73,7 +75,11 @@ class Sweep:
                 self.rank_fault = self.rank_fault or self._breaks_ranks(step, result)
             symptom = frozenset(sentinel.nonfinite), result.ok
             repeats = self._probed.count(symptom)
-            if not result.forward_ok or (not result.ok and repeats < MAX_SUSPECTS) or (sentinel.nonfinite and not repeats):
+            if (
+                not result.forward_ok
+                or (not result.ok and repeats < MAX_SUSPECTS)
+                or (sentinel.nonfinite and not repeats)
+            ):
                 self._probed.append(symptom)
                 yield step
             elif highest is None or sentinel.peak > highest[0]:

@@ -22,7 +22,7 @@ _OVERWRITES = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli
 _SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full")
 _POLES = frozenset({"div", "log", "log2", "log10", "log1p", "reciprocal", "rsqrt", "pow", "xlogy", "logit", "atanh"})
 _TAKES_MINUS_INF = ("exp", "logsumexp", "sigmoid", "isneginf")
-_PASSES_OVER = tuple("max min amax amin argmax argmin topk sort where masked_fill index gather eq lt gt le ge".split())  # noqa: SIM905
+_PASSES_OVER = tuple("max min amax amin argmax argmin topk sort where masked_fill index gather eq lt gt le ge".split())
 _FILLER = 1e8  # no measured quantity is this large
 _ADDS_CONSTANT = frozenset({"add", "sub", "rsub", "clamp", "clamp_min", "clamp_max"})
 
@@ -166,10 +166,9 @@ class Tracer(OperatorMode):
             op.lost_integers = _loses_integers(op, tensor, inputs)
         if self._keep_samples and tensor.is_floating_point():
             op.sample = tensor.reshape(-1)[:: tensor.numel() // SAMPLE | 1].to("cpu", torch.float32, copy=True)
-        elif self._keep_samples and not op.backward and not tensor.is_complex():
-            if op.name == "lift_fresh" or any(source.is_floating_point() for source in inputs):
-                places = torch.arange(tensor.numel(), device=tensor.device) % 65521 + 1
-                op.checksum = int((tensor.reshape(-1).long() * places).sum())
+        elif self._keep_samples and not op.backward and _is_a_choice(op, inputs):
+            places = torch.arange(tensor.numel(), device=tensor.device) % 65521 + 1
+            op.checksum = int((tensor.reshape(-1).long() * places).sum())
 
     def _explain(
         self, op: Op, tensor: torch.Tensor, inputs: list[torch.Tensor], tainted: list[tuple[Op | None, bool]], args: Any
@@ -216,6 +215,11 @@ def _storage(tensor: torch.Tensor) -> int:
 
 def _bytes(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().nbytes()
+
+
+def _is_a_choice(op: Op, inputs: list[torch.Tensor]) -> bool:
+    from_reals = any(source.is_floating_point() for source in inputs)
+    return not op.dtype.is_complex and (from_reals or op.name == "lift_fresh")
 
 
 def _lost_constant(op: Op, args: Any) -> float | None:

@@ -190,7 +190,11 @@ class Judge:
         clear = list(excess)
         for draw in range(FLOOR_DRAWS):
             if draw == len(floors):
-                floors.append(self._gaps(self.replayer.run(step, FP32, noise=draw), self.twin(step)))
+                floors.append(
+                    self._gaps(
+                        self.replayer.run(self.replayer.disturbed(step, draw, torch.float32), FP32), self.twin(step)
+                    )
+                )
             clear = [name for name in clear if excess[name] > FLOORS * floors[draw].get(name, 0.0)]
             if not clear:
                 break

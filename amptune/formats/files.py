@@ -52,9 +52,7 @@ def check_format(found: object, newest: int, path: Path | str) -> None:
     if isinstance(found, bool) or not isinstance(found, int) or found < 1:
         raise AmptuneError(f"{path}: format must be a whole number from 1 to {newest}, not {found!r}")
     if found > newest:
-        raise AmptuneError(
-            f"{path} has format {found}, and this amptune reads up to format {newest}: upgrade amptune"
-        )
+        raise AmptuneError(f"{path} has format {found}, and this amptune reads up to format {newest}: upgrade amptune")
 
 
 def write_new(path: Path, text: str) -> Path:

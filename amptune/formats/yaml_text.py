@@ -99,9 +99,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 def dump(data: Any, flow: bool = False) -> str:
     """YAML that `read` and PyYAML both turn back into `data`."""
-    text = yaml.dump(
-        data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000, default_flow_style=flow
-    )
+    text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000, default_flow_style=flow)
     return text.removesuffix("...\n")
 
 
@@ -134,7 +132,7 @@ def _screen(text: str, name: str) -> None:
     """Refuse deep nesting and tags before the recursive composer sees them."""
     depth = 0
     for count, event in enumerate(yaml.parse(text, Loader=yaml.SafeLoader)):
-        place = f"{name}:{event.start_mark.line + 1}"
+        place = f"{name}:{event.start_mark.line + 1 if event.start_mark else 1}"
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise AmptuneError(f"{place}  nested deeper than the limit of {MAX_DEPTH} levels")

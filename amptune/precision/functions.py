@@ -94,7 +94,7 @@ def _within(module: ModuleType, parts: list[str]) -> list[FunctionType]:
         except AttributeError:
             known = [name for name in dir(owner) if not name.startswith("__")]
             raise AmptuneError(f"there is no {part!r} in it; {suggest(part, known)}") from None
-    owner = inspect.unwrap(owner.fget if isinstance(owner, property) else getattr(owner, "__func__", owner))
+    owner = inspect.unwrap(getattr(owner, "fget", None) or getattr(owner, "__func__", owner))
     if not isinstance(owner, FunctionType):
         raise AmptuneError(f"it is a {type(owner).__name__}, not a Python function or method")
     if inspect.isgeneratorfunction(owner):

@@ -120,7 +120,12 @@ class Guard:
                 for name, buffer in module.named_buffers(recurse=False)
                 if buffer.is_floating_point() and buffer.isfinite().all()
             ]
-        self._start = _Start(self.steps, copy.copy(batch) if isinstance(batch, dict | list) else batch, self._carried.capture(), RandomState.capture())
+        self._start = _Start(
+            self.steps,
+            copy.copy(batch) if isinstance(batch, dict | list) else batch,
+            self._carried.capture(),
+            RandomState.capture(),
+        )
         self.steps += 1
 
     def check(self, losses: Any) -> Any:
@@ -172,7 +177,10 @@ class Guard:
             return None
         self._skipped.append(self._skipped[0] if self._skipped else self._previous)
         if scale < MIN_SCALE or (self._settled and len(self._skipped) >= SKIPS_IN_A_ROW):
-            return f"the loss scale has collapsed to {scale:.3g}, {len(self._skipped)} skipped steps later", self._skipped[0]
+            return (
+                f"the loss scale has collapsed to {scale:.3g}, {len(self._skipped)} skipped steps later",
+                self._skipped[0],
+            )
         return None
 
     def _track_zeros(self, values: dict[str, float], start: _Start) -> tuple[str, _Start] | None:
@@ -188,7 +196,7 @@ class Guard:
                     first = replace(start, weights=self._weights(start))
                 self._alive[name], self._zeros[name] = 0, (count + 1, first)
                 if count + 1 == self.zero_steps:
-                    fault = f"{name} fell to exactly 0 and stayed there for {self.zero_steps} steps", first or start
+                    fault = (f"{name} fell to exactly 0 and stayed there for {self.zero_steps} steps", first or start)
         return fault
 
     def _first_rank(self, faulty: bool) -> int | None:
@@ -213,7 +221,9 @@ class Guard:
             target = next(self.folder / name for name in names if not (self.folder / name).exists())
             attributes = {key: contents for key, (_, contents) in start.carried.items()}
             weights = start.weights or self._weights(start)
-            step = stepfile.SavedStep(start.number, reason, weights, attributes, start.batch, start.random, self._scale, self._rank)
+            step = stepfile.SavedStep(
+                start.number, reason, weights, attributes, start.batch, start.random, self._scale, self._rank
+            )
             used = sum(earlier.stat().st_size for earlier in self.folder.glob("step-*.pth"))
             stepfile.save(step, target, self.max_gb * 2**30 - used)
             self.saved.append(file := target)

@@ -22,8 +22,8 @@ def flops(name: str, args: Any, result: Any) -> int:
         transposed, wanted = args[7], args[-1][:2]
         return int(sum(wanted) * args[1 if transposed else 0].numel() * math.prod(args[2].shape[1:]))
     if name.startswith("_scaled_dot_product"):
-        products, query, key = (4, *args[1:3]) if "backward" in name else (2, *args[:2])
-        return int(products * query.numel() * key.shape[-2])
+        query, key = args[1:3] if "backward" in name else args[:2]
+        return int((4 if "backward" in name else 2) * query.numel() * key.shape[-2])
     if name in ("_cudnn_rnn", "mkldnn_rnn_layer"):
         weights = args[1] if name == "_cudnn_rnn" else args[1:3]
         return int(math.prod(args[0].shape[:-1]) * sum(weight.numel() for weight in weights))

@@ -19,13 +19,13 @@ _TO_HALF = frozenset(
     convolution cudnn_convolution cudnn_convolution_transpose prelu addmm addmv addr matmul einsum mm mv
     linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
     _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _scaled_dot_product_flash_attention
-    scaled_dot_product_attention lstm gru rnn_tanh rnn_relu""".split()  # noqa: SIM905
+    scaled_dot_product_attention lstm gru rnn_tanh rnn_relu""".split()
 )
 _FP32_UNLESS_TOLD = frozenset(
-    "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum".split()  # noqa: SIM905
+    "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum".split()
 )
 _TO_WIDEST = frozenset(
-    "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()  # noqa: SIM905
+    "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()
 )
 # CUDA casts these one level down, in a cuDNN operator that a CPU build does not list.
 _RECURRENT = [f"aten::{n}.{o}" for n in ("lstm", "gru", "rnn_tanh", "rnn_relu") for o in ("input", "data")]
@@ -91,9 +91,7 @@ def _kernel(operator: Any) -> Callable[..., Any]:
             told = {**dict(zip(arguments, args)), **kwargs}.get("dtype")
             return None if told is not None else torch.float32
         if name == "binary_cross_entropy":
-            raise RuntimeError(
-                "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast"
-            )
+            raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast")
         return torch.float32
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -115,9 +113,7 @@ def _redirect_autocast() -> None:
     stock_init, stock_enter, stock_exit = autocast.__init__, autocast.__enter__, autocast.__exit__
 
     @functools.wraps(stock_init)
-    def init(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
-    ) -> None:
+    def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
         self.emulated = device_type in ("cuda", "cpu")
         stock_init(self, device_type, dtype, enabled and not self.emulated, cache_enabled)
         self.wanted, self.outer = (enabled, dtype or compat.autocast_dtype("cuda")), []

@@ -75,7 +75,7 @@ class Carried:
                 values[path, name] = value, value if value is None else value.detach().clone()
             for name in self._attributes(path, module):
                 value = module.__dict__.get(name)
-                values[path, name] = value, value.detach().clone() if isinstance(value, torch.Tensor) else value
+                values[path, name] = (value, value.detach().clone() if isinstance(value, torch.Tensor) else value)
         return values
 
     def restore(self, values: Values) -> None:
@@ -92,7 +92,10 @@ class Carried:
     def _attributes(self, path: str, module: nn.Module) -> list[str]:
         home = module.__dict__
         if self._names.get(path, (0,))[0] != len(home):
-            self._names[path] = len(home), [k for k, v in home.items() if k not in _MODULE_INTERNALS and isinstance(v, _PLAIN)]
+            self._names[path] = (
+                len(home),
+                [k for k, v in home.items() if k not in _MODULE_INTERNALS and isinstance(v, _PLAIN)],
+            )
         return self._names[path][1]
 
     def _forget_newcomers(self, path: str, module: nn.Module, values: Values) -> None:

@@ -39,7 +39,9 @@ def save(step: SavedStep, path: Path, max_bytes: float) -> None:
         raise AmptuneError(f"it needs {size / 2**30:.3g} GB, more than is left of max_gb")
     with replacing(path) as file:
         # Under both frameworks' keys, stored once, so that either loads the file as a checkpoint.
-        torch.save({"amptune": header, "tensors": packer.tensors, "state_dict": step.weights, "model": step.weights}, file)
+        torch.save(
+            {"amptune": header, "tensors": packer.tensors, "state_dict": step.weights, "model": step.weights}, file
+        )
 
 
 def load(path: Path, classes: Mapping[str, type]) -> SavedStep:

@@ -19,15 +19,22 @@ Studies = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _BACKEND = pd.CategoricalDtype(["cuda", "emulated"])
 _PRECISION = pd.CategoricalDtype(list(MODES))
-_SETTINGS = {"precision": _PRECISION, "lr": "Float64", "batch_size": "Int64", "gpus": "Int64", "regions": "Int64", "fp32": "string"}
+_SETTINGS = {
+    "precision": _PRECISION,
+    "lr": "Float64",
+    "batch_size": "Int64",
+    "gpus": "Int64",
+    "regions": "Int64",
+    "fp32": "string",
+}
 # Measured and counted memory are different things, and so different columns.
 _COSTS = dict.fromkeys(("half_share", "samples_per_second", "peak_memory_gb", "counted_memory_gb"), "Float64")
 
 TRIAL_COLUMNS = {
     "study": "category",
     "trial": "Int64",
-    "stage": pd.CategoricalDtype(get_args(Stage)),
-    "outcome": pd.CategoricalDtype(get_args(Outcome)),
+    "stage": pd.CategoricalDtype(list(get_args(Stage))),
+    "outcome": pd.CategoricalDtype(list(get_args(Outcome))),
     "cause": "category",
     "winner": "boolean",
     **_SETTINGS,
@@ -88,7 +95,12 @@ def findings(*studies: Studies) -> pd.DataFrame:
         groups: list[tuple[int | None, tuple[Finding, ...]]] = [(None, study.result.findings)] if study.result else []
         for number, found in (*groups, *((record.number, record.findings) for record in study.trials)):
             for finding in found:
-                yield {"study": study.label, "trial": number, **dict(finding), "cured_by": finding.cured_by and str(finding.cured_by)}
+                yield {
+                    "study": study.label,
+                    "trial": number,
+                    **dict(finding),
+                    "cured_by": finding.cured_by and str(finding.cured_by),
+                }
 
     return _frame((row for study in _load(studies) for row in rows(study)), FINDING_COLUMNS)
 
@@ -96,7 +108,13 @@ def findings(*studies: Studies) -> pd.DataFrame:
 def curves(*studies: Studies) -> pd.DataFrame:
     """A row for each step and unweighted loss term of each finished trial."""
     rows = (
-        {"study": study.label, "trial": record.number, "precision": record.settings.precision, "term": term, "loss": loss}
+        {
+            "study": study.label,
+            "trial": record.number,
+            "precision": record.settings.precision,
+            "term": term,
+            "loss": loss,
+        }
         | entry.model_dump(exclude={"losses"})
         for study in _load(studies)
         for record in study.trials
@@ -135,7 +153,11 @@ def _settings_cells(settings: Settings) -> dict[str, Any]:
 
 def _cost_cells(study: Study, record: TrialRecord) -> dict[str, Any]:
     memory = "peak_memory_gb" if study.machine.backend == "cuda" else "counted_memory_gb"
-    return {"half_share": record.half_share, "samples_per_second": record.samples_per_second, memory: record.peak_memory_gb}
+    return {
+        "half_share": record.half_share,
+        "samples_per_second": record.samples_per_second,
+        memory: record.peak_memory_gb,
+    }
 
 
 def _trial_row(study: Study, record: TrialRecord) -> dict[str, Any]:
@@ -146,7 +168,10 @@ def _trial_row(study: Study, record: TrialRecord) -> dict[str, Any]:
     return {
         "study": study.label,
         "trial": record.number,
-        **{name: getattr(record, name) for name in ("stage", "outcome", "seed", "ranks", "steps", "steps_run", "peak_lr", "seconds")},
+        **{
+            name: getattr(record, name)
+            for name in ("stage", "outcome", "seed", "ranks", "steps", "steps_run", "peak_lr", "seconds")
+        },
         "cause": cause and cause.kind,
         "failed_at": cause and cause.step,
         "winner": study.winner is record,
@@ -185,7 +210,9 @@ def _frame(rows: Iterable[dict[str, Any]], columns: dict[str, Any]) -> pd.DataFr
     """Fixed columns first, then those that only some studies have."""
     listed = list(rows)
     extra = sorted({name for row in listed for name in row} - columns.keys())
-    data = {name: pd.Series([row.get(name) for row in listed], dtype=object).astype(kind) for name, kind in columns.items()}
+    data = {
+        name: pd.Series([row.get(name) for row in listed], dtype=object).astype(kind) for name, kind in columns.items()
+    }
     return pd.DataFrame({**data, **{name: _typed([row.get(name) for row in listed]) for name in extra}})
 
 

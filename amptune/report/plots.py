@@ -55,9 +55,14 @@ def trial_map(study: Study) -> Plot:
         return f"{settings.precision}, batch {settings.batch_size}" + f", {settings.gpus} GPUs" * (settings.gpus > 1)
 
     def scatter(name: str, records: list[TrialRecord], **marker: Any) -> go.Scatter:
-        notes = [f"trial {r.number} ({r.stage}): {settings_line(r.settings)} {r.cause.kind if r.cause else ''}" for r in records]
+        notes = [
+            f"trial {r.number} ({r.stage}): {settings_line(r.settings)} {r.cause.kind if r.cause else ''}"
+            for r in records
+        ]
         x, y = [record.settings.lr for record in records], [row(record) for record in records]
-        return go.Scatter(x=x, y=y, name=name, mode="markers", marker=marker, hovertext=list(map(escape, notes)), hoverinfo="text")
+        return go.Scatter(
+            x=x, y=y, name=name, mode="markers", marker=marker, hovertext=list(map(escape, notes)), hoverinfo="text"
+        )
 
     traces = [
         scatter(outcome, records, color=colour, symbol=symbol, size=11, opacity=0.8)
@@ -68,7 +73,10 @@ def trial_map(study: Study) -> Plot:
         traces.append(scatter("chosen", [study.winner], color=BLUE, symbol="circle-open", size=22, line={"width": 2}))
     order = sorted(study.trials, key=lambda r: (r.settings.precision, r.settings.batch_size, r.settings.gpus))
     rows = list(dict.fromkeys(map(row, reversed(order))))
-    axes = {"xaxis": {"type": "log", "title": "learning rate"}, "yaxis": {"categoryorder": "array", "categoryarray": rows}}
+    axes = {
+        "xaxis": {"type": "log", "title": "learning rate"},
+        "yaxis": {"categoryorder": "array", "categoryarray": rows},
+    }
     return _plot("", traces, 130 + 32 * len(rows), showlegend=True, **axes)
 
 
@@ -111,14 +119,16 @@ def loss_scale(study: Study, record: TrialRecord) -> Plot | None:
     steps = [entry for entry in study.folder.steps(record.number) if entry.loss_scale]
     if not steps:
         return None
-    scales = [entry.loss_scale for entry in steps]
+    scales = [entry.loss_scale or 0.0 for entry in steps]
     skipped = [attempt for attempt, entry in enumerate(steps) if entry.skipped]
     traces = [
         go.Scatter(y=scales, name="loss scale", mode="lines", line={"color": BLUE, "shape": "hv"}),
         go.Scatter(x=skipped, y=[scales[i] for i in skipped], name="skipped", mode="markers", marker={"color": AMBER}),
     ]
     ticks = sorted(set(scales))[:: max(len(set(scales)) // 5, 1)]
-    return _plot("", traces, 220, xaxis={"title": "attempted step"}, yaxis={"type": "log", "tickvals": ticks, "tickformat": ","})
+    return _plot(
+        "", traces, 220, xaxis={"title": "attempted step"}, yaxis={"type": "log", "tickvals": ticks, "tickformat": ","}
+    )
 
 
 def headroom(rows: Sequence[Headroom]) -> Plot | None:
@@ -127,7 +137,9 @@ def headroom(rows: Sequence[Headroom]) -> Plot | None:
     rows = rows[:MAX_COMPONENTS][::-1]
     names, places = [escape(row.component) for row in rows], list(range(len(rows)))
     traces = [
-        go.Scatter(x=[getattr(row, when) for row in rows], y=places, name=name, mode="markers", marker=marker, hovertext=names)
+        go.Scatter(
+            x=[getattr(row, when) for row in rows], y=places, name=name, mode="markers", marker=marker, hovertext=names
+        )
         for when, name, marker in (
             ("start", "first weights", {"color": GREY, "symbol": "circle-open", "size": 10}),
             ("end", "after the trial", {"color": BLUE, "size": 8}),
@@ -144,6 +156,15 @@ def stability(frame: pd.DataFrame) -> Plot:
     known = frame.dropna(subset=["stable_rate"])
     rate, low, high = (known[f"stable_rate{end}"].astype(float) for end in ("", "_low", "_high"))
     errors = {"symmetric": False, "array": list(high - rate), "arrayminus": list(rate - low)}
-    trace = go.Scatter(x=list(rate), y=[escape(str(s)) for s in known["study"]], mode="markers", error_x=errors, marker={"color": BLUE, "size": 10})
-    axes = {"xaxis": {"range": [-0.02, 1.02], "tickformat": ".0%"}, "yaxis": {"type": "category", "autorange": "reversed"}}
+    trace = go.Scatter(
+        x=list(rate),
+        y=[escape(str(s)) for s in known["study"]],
+        mode="markers",
+        error_x=errors,
+        marker={"color": BLUE, "size": 10},
+    )
+    axes = {
+        "xaxis": {"range": [-0.02, 1.02], "tickformat": ".0%"},
+        "yaxis": {"type": "category", "autorange": "reversed"},
+    }
     return _plot("", [trace], 100 + 36 * len(known), **axes)

@@ -22,7 +22,9 @@ _TRIAL_COLUMNS = (
 def comparison_table(frame: pd.DataFrame) -> Table:
     """A column a study. Rows that differ are starred; versions and hardware are left out where they agree."""
     rates = [
-        "-" if pd.isna(row.stable_rate) else f"{row.stable_trials} of {row.trials} ({row.stable_rate_low:.0%} to {row.stable_rate_high:.0%})"
+        "-"
+        if pd.isna(row.stable_rate)
+        else f"{row.stable_trials} of {row.trials} ({row.stable_rate_low:.0%} to {row.stable_rate_high:.0%})"
         for row in frame.itertuples()
     ]
     rows = []

@@ -51,7 +51,8 @@ def config_line(result: Result) -> str:
 
 
 def edge_line(edge: Edge) -> str:
-    return f"holds at {edge.stable:.3g}, and diverges or stops learning at {edge.diverged:.3g}: a margin of {edge.margin:.2g}"
+    bounds = f"holds at {edge.stable:.3g}, and diverges or stops learning at {edge.diverged:.3g}"
+    return f"{bounds}: a margin of {edge.margin:.2g}"
 
 
 def choices_table(result: Result) -> tuple[list[str], list[list[str]]]:

@@ -10,9 +10,7 @@ from amptune.spec.settings import RegionEntry, Settings
 FORMAT = 1
 
 Stage = Literal["control", "allowlist", "repair", "search", "confirm", "margin", "replay"]
-Outcome = Literal[
-    "stable", "diverged", "not-learning", "rank-fault", "out-of-memory", "hang", "crash", "untested"
-]
+Outcome = Literal["stable", "diverged", "not-learning", "rank-fault", "out-of-memory", "hang", "crash", "untested"]
 Status = Literal["stable", "unstable", "inconclusive"]
 BackendName = Literal["cuda", "emulated"]
 

@@ -39,7 +39,7 @@ class Training:
         ranks: Ranks | None = None,
         log: Callable[[StepLog], None] = lambda entry: None,
     ) -> None:
-        self.rig, self.ramp, self.level, self.steps, self.ranks, self.log = rig, ramp, level, steps, ranks, log
+        self.rig, self.ramp, self.level, self.steps, self.ranks, self.log = (rig, ramp, level, steps, ranks, log)
         self.optimizer = rig.optimizer()
         self.scaler = rig.backend.scaler(rig.mode)
         self.number = 0

@@ -70,7 +70,9 @@ class Ranks:
     def check_used(self, step: int) -> None:
         """After a backward pass: DDP waits for ever on a parameter that got no gradient, unless told to look."""
         used = {name for name, parameter in self.rig.parameters.items() if parameter.grad is not None}
-        if finding := unused_parameters(self.rig, used, f"at step {step} on rank {self.rank}", rank=self.rank, step=step):
+        if finding := unused_parameters(
+            self.rig, used, f"at step {step} on rank {self.rank}", rank=self.rank, step=step
+        ):
             raise RankFault(finding)
 
 

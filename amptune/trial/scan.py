@@ -123,4 +123,4 @@ def _extremes(columns: dict[tuple[str, str], dict[int, float]]) -> list[HardSamp
     firsts = [next(c for c in crowds if c[0] == f) for f in _LARGE if any(c[0] == f for c in crowds)]
     chosen = {c[2].samples: c[2] for c in (*firsts, *(c for c in crowds if c[0] == "size"))}
     odd = {group.samples: group for _, group in sorted(oddities, key=lambda oddity: -oddity[0])}
-    return [*list(chosen.values())[: CROWDS], *list(odd.values())[:ODDITIES]]
+    return [*list(chosen.values())[:CROWDS], *list(odd.values())[:ODDITIES]]

@@ -49,7 +49,11 @@ def search(
 
 
 def diagnose(
-    spec: PathLike, out: PathLike | None = None, *, replay: PathLike | None = None, progress: Progress | None = None,
+    spec: PathLike,
+    out: PathLike | None = None,
+    *,
+    replay: PathLike | None = None,
+    progress: Progress | None = None,
     launcher: Launcher | None = None,
 ) -> Result:
     """Judge the base config as it is, or the step that `Guard` saved in `replay`. `out` gets `result.json`."""
@@ -60,7 +64,9 @@ def diagnose(
     with scratch_folder(loaded) as scratch, supervising(loaded, 1, launcher) as supervisor:
         alone = loaded.model_copy(update={"space": Space()})
         replays = [] if replay is None else [replay]
-        result = _run(alone, document, StudyFolder(scratch), supervisor, 1, replays, progress or Progress(), judge_only=True)
+        result = _run(
+            alone, document, StudyFolder(scratch), supervisor, 1, replays, progress or Progress(), judge_only=True
+        )
     if target is not None:
         study_folder.save(target.result_file, result)
     return result
@@ -75,13 +81,17 @@ def study_path(name: str, out: PathLike | None) -> Path:
 def inspect(spec: Spec, document: Document | None, supervisor: Supervisor, folder: Path, scan: bool) -> Facts:
     reply = supervisor.run(Job(kind="inspect", spec=spec, scan=scan), folder / "jobs" / "inspect")
     if reply.facts is None:
-        raise document.error(reply.key, str(reply.error)) if reply.key and document else AmptuneError(reply.error)
+        raise (document.error(reply.key, str(reply.error)) if reply.key and document else AmptuneError(reply.error))
     return reply.facts.model_copy(update={"machine": supervisor.launcher.adapt(reply.facts.machine, reply.modules)})
 
 
 @contextmanager
 def supervising(spec: Spec, jobs: int = 1, launcher: Launcher | None = None) -> Iterator[Supervisor]:
-    with nullcontext(launcher) if launcher else closing(SlurmLauncher(spec.slurm) if spec.slurm else LocalLauncher(jobs)) as running:
+    with (
+        nullcontext(launcher)
+        if launcher
+        else closing(SlurmLauncher(spec.slurm) if spec.slurm else LocalLauncher(jobs)) as running
+    ):
         yield Supervisor(running, spec.budget.minutes)
 
 
@@ -115,10 +125,14 @@ def _run(
     progress.say("inspecting the workload" + ", to resume" * bool(earlier))
     facts = inspect(spec, document, supervisor, folder.path, scan=earlier is None and not (judge_only and replays))
     facts = resume.record_study(folder, spec, facts, earlier)
-    progress.say(f"running on {facts.machine.hardware}" + (", with CUDA autocast emulated" * (facts.machine.backend != "cuda")))
+    progress.say(
+        f"running on {facts.machine.hardware}" + (", with CUDA autocast emulated" * (facts.machine.backend != "cuda"))
+    )
     lab = Lab(spec, facts, folder, supervisor, progress, jobs, replays)
     if judge_only and replays:
-        return conclude_replay(lab, lab.run("replay", facts.base, steps=0, ranks=1, probe=True), time.monotonic() - began)
+        return conclude_replay(
+            lab, lab.run("replay", facts.base, steps=0, ranks=1, probe=True), time.monotonic() - began
+        )
     stages = Search(lab, judge_only)
     stages.run()
     result = conclude(stages, time.monotonic() - began)

@@ -15,7 +15,6 @@ from amptune.tuning.supervisor import Supervisor
 from amptune.worker.jobs import Job, Reply
 
 
-
 def emit(lab: Lab, result: Result) -> Result:
     """Write the winner's files, and return the result with their names."""
     assert result.config is not None
@@ -29,7 +28,10 @@ def write_files(
     evidence = {region: _evidence(region, reasons.findings) for region in winner.fp32} if reasons else {}
     write_text(folder / ALLOWLIST_FILE, allowlist.render(winner.precision, winner.fp32, evidence))
     stable = spec.model_copy(update={"base": Base(**dict(winner)), "space": Space()})
-    header = ["The winning settings. This is a spec: `amptune diagnose` passes it.", *(reasons.changes if reasons else ())]
+    header = [
+        "The winning settings. This is a spec: `amptune diagnose` passes it.",
+        *(reasons.changes if reasons else ()),
+    ]
     write_text(folder / STABLE_FILE, comment("\n".join(header)) + render_spec(stable, folder))
     job = Job(kind="emit", spec=spec, facts=facts, winner=winner, study=str(folder))
     reply = supervisor.run(job, folder / "jobs" / "emit")

@@ -36,7 +36,7 @@ class Lab:
         jobs: int = 1,
         replays: dict[str, str] | None = None,
     ) -> None:
-        self.spec, self.facts, self.folder, self.supervisor, self.progress = spec, facts, folder, supervisor, progress
+        self.spec, self.facts, self.folder, self.supervisor, self.progress = (spec, facts, folder, supervisor, progress)
         self.jobs = jobs
         self.replays = replays or {}  # digest -> path
         self.space = SearchSpace(spec.space, facts)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from amptune.spec import Settings
 from amptune.formats.terms import names_term
+from amptune.spec import Settings
 from amptune.study.records import Stage, TrialRecord
 from amptune.tuning import learning
 from amptune.tuning.control import Control

@@ -75,7 +75,9 @@ def earlier_manifest(folder: StudyFolder, spec: Spec) -> Manifest | None:
 def record_study(folder: StudyFolder, spec: Spec, facts: Facts, earlier: Manifest | None) -> Facts:
     """Write `study.json`. A resumed search keeps the earlier scan, on which its trials were based."""
     if earlier is not None:
-        then, now = ({**{f"the contents of {k}": v for k, v in f.sources.items()}, **_setting(f)} for f in (earlier.facts, facts))
+        then, now = (
+            {**{f"the contents of {k}": v for k, v in f.sources.items()}, **_setting(f)} for f in (earlier.facts, facts)
+        )
         _refuse(folder, _differences(then, {key: now.get(key, value) for key, value in then.items()}))
         facts = earlier.facts.model_copy(update={"seconds": facts.seconds, "machine": facts.machine})
     manifest = Manifest(name=spec.name, identity=identity(spec), budget=spec.budget, facts=facts)
@@ -84,7 +86,11 @@ def record_study(folder: StudyFolder, spec: Spec, facts: Facts, earlier: Manifes
 
 
 def _setting(facts: Facts) -> dict[str, Any]:
-    return {"backend": facts.machine.backend, "dataset size": facts.dataset_size, "torch": facts.machine.versions.get("torch")}
+    return {
+        "backend": facts.machine.backend,
+        "dataset size": facts.dataset_size,
+        "torch": facts.machine.versions.get("torch"),
+    }
 
 
 def _flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -99,7 +105,9 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         return json.dumps(values[key], ensure_ascii=False) if key in values else "not set"
 
     return [
-        f"{key} changed" if key.startswith("the contents") else f"{key}: was {shown(old, key)}, is now {shown(new, key)}"
+        f"{key} changed"
+        if key.startswith("the contents")
+        else f"{key}: was {shown(old, key)}, is now {shown(new, key)}"
         for key in {**old, **new}
         if shown(old, key) != shown(new, key)
     ]

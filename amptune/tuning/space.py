@@ -37,12 +37,14 @@ class SearchSpace:
         weighted = self.with_weights(base, {key: base.loss_weights.get(key, 1.0) for key in axes.loss_weights})
         lists = [axes.batch_size or [base.batch_size], axes.gpus or [base.gpus], *axes.overrides.values()]
         nearest = [base.batch_size, base.gpus, *(base.overrides.get(key) for key in axes.overrides)]
-        lists = [sorted(choices, key=lambda c: c != own) for choices, own in zip(lists, nearest)]  # noqa: B023
+        lists = [sorted(choices, key=lambda c: c != own) for choices, own in zip(lists, nearest)]
         found = []
         combinations = (c for c in itertools.product(*lists) if c[0] % c[1] == 0)
         for batch, gpus, *values in itertools.islice(combinations, MAX_LAYOUTS):
             overrides = {**base.overrides, **dict(zip(axes.overrides, values))}
-            found.append(self.with_lr(weighted.but(batch_size=batch, gpus=gpus, overrides=overrides), self.scaled_lr(batch)))
+            found.append(
+                self.with_lr(weighted.but(batch_size=batch, gpus=gpus, overrides=overrides), self.scaled_lr(batch))
+            )
         if any(key not in base.overrides for key in axes.overrides):  # the workload's own values are a choice too
             kept = {key: value for key, value in found[0].overrides.items() if key in base.overrides}
             found.insert(0, found[0].but(overrides=kept))
@@ -93,7 +95,9 @@ class SearchSpace:
         moved = self.weights_moved(settings)
         if self.rate_moved(settings) or not moved:
             return settings.but(lr=2 * settings.lr)
-        return settings.but(loss_weights={**settings.loss_weights, **{k: 2 * settings.loss_weights.get(k, 1.0) for k in moved}})
+        return settings.but(
+            loss_weights={**settings.loss_weights, **{k: 2 * settings.loss_weights.get(k, 1.0) for k in moved}}
+        )
 
     def safer(self, settings: Settings) -> Settings | None:
         """One step further from the edge, if the space has one."""

@@ -96,9 +96,9 @@ class Search:
             repair.repair(lab, self.start, control)
         except OutOfTrials:
             self.ran_out = "trials"
-        if not any(r.stage == "repair" and r.stable for r in lab.records) and not self.ran_out:
-            if control.about_rate and not control.too_slow:
-                repair.advise(lab, self.start)
+        hopeless = not self.ran_out and not any(r.stage == "repair" and r.stable for r in lab.records)
+        if hopeless and control.about_rate and not control.too_slow:
+            repair.advise(lab, self.start)
         self.reference = learning.best(lab.records)
         mended = [r for r in lab.records if r.stage == "repair" and r.stable and not self._falls_short(r, True)]
         anchors = [settings for record in mended if (settings := self._with_margin(record.settings))]
@@ -125,12 +125,16 @@ class Search:
         for layout in itertools.islice(layouts, MAX_LAYOUTS_EXAMINED if precision in self.space.precisions else 0):
             if record.outcome not in _ABOUT_LAYOUT:
                 break
-            (record,) = self.lab.run_all([self._examination(layout.but(precision=precision, fp32=record.settings.fp32))])
+            (record,) = self.lab.run_all(
+                [self._examination(layout.but(precision=precision, fp32=record.settings.fp32))]
+            )
         cause = record.cause
         if cause is not None and cause.kind in WORKLOAD_KINDS:
             self.workload_fault = cause
         elif precision in self.space.precisions and (
-            cause is None or cause.kind in ("divergence", "not-learning", "frozen-weights") or record.outcome in _ABOUT_LAYOUT
+            cause is None
+            or cause.kind in ("divergence", "not-learning", "frozen-weights")
+            or record.outcome in _ABOUT_LAYOUT
         ):
             self.allowlists[precision] = record.settings.fp32
             if cause is not None and cause.kind == "divergence":
@@ -143,7 +147,9 @@ class Search:
         """`anchor`, then its repair carried over to every other layout."""
         scale = self.space.scaled_lr
         others = [
-            self.space.with_lr(s.but(loss_weights=anchor.loss_weights), scale(s.batch_size, anchor.lr, anchor.batch_size))
+            self.space.with_lr(
+                s.but(loss_weights=anchor.loss_weights), scale(s.batch_size, anchor.lr, anchor.batch_size)
+            )
             for s in self.space.layouts()
         ]
         return [anchor, *(s for s in others if not _same(s, anchor.but(precision=s.precision)))]
@@ -153,13 +159,16 @@ class Search:
         lab = self.lab
         variants = [*self._variants(anchors[0]), *anchors[1:2]]
         queued = (settings.but(precision=precision) for settings in variants for precision in self.allowlists)
-        earlier = (r.settings for r in lab.stored.values() if r.stage == "search" and self._plan(r.settings).key == r.key)
+        earlier = (
+            r.settings for r in lab.stored.values() if r.stage == "search" and self._plan(r.settings).key == r.key
+        )
         sources = [queued, iter(list(earlier))]
         while lab.trials_left > 0:
             fresh = itertools.islice(lab.journal.proposals(), PROPOSALS_A_WAVE if self.space.continuous else 0)
             wave: list[Plan] = []
             for settings in itertools.chain(*sources, fresh):
-                tried = [r.settings for r in (*lab.records, *wave) if r.stage in ("allowlist", "search")]
+                tried = [r.settings for r in lab.records if r.stage in ("allowlist", "search")]
+                tried += [plan.settings for plan in wave]
                 if self._worth_trying(settings) and not any(_same(settings, other) for other in tried):
                     wave.append(self._plan(settings))
                 if len(wave) == min(lab.jobs, lab.trials_left):
@@ -215,7 +224,9 @@ class Search:
         repaired = self.space.repaired(settings)
         self.confirmations, self.margin = [], None
         if repaired:
-            self.margin = lab.run("margin", self.space.bolder(settings), seed=seed + 3, steps=MARGIN_LENGTH * lab.steps, cure=False)
+            self.margin = lab.run(
+                "margin", self.space.bolder(settings), seed=seed + 3, steps=MARGIN_LENGTH * lab.steps, cure=False
+            )
             if self._too_bold(self.margin):
                 return self.margin
         plans: list[tuple[Stage, dict[str, Any]]] = [

@@ -51,10 +51,9 @@ class Supervisor:
         )
 
     def _watch(self, job: Job, folder: Path, running: Running, on_poll: Callable[[], None]) -> Reply:
-        patience = job.spec.budget.hang_seconds if job.kind == "trial" else None
-        if patience is None:
-            timed = job.facts is not None and job.kind == "trial"
-            patience = max(MIN_HANG_SECONDS, SLACK * job.facts.seconds * job.ranks) if timed else UNKNOWN_HANG_SECONDS  # type: ignore[union-attr]
+        patience = UNKNOWN_HANG_SECONDS
+        if job.kind == "trial" and job.facts is not None:
+            patience = job.spec.budget.hang_seconds or max(MIN_HANG_SECONDS, SLACK * job.facts.seconds * job.ranks)
         beats, last_change, first_failure = None, time.monotonic(), None
         while True:
             if self.stopping.is_set():

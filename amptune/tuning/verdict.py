@@ -121,12 +121,18 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
             found.append(record.cause)
     margin = search.margin
     if search.winner and margin and margin.outcome in ("diverged", "crash"):
-        message = f"the learning rate has no margin: twice it ({margin.settings.lr:.3g}) diverges at step {margin.steps}"
-        found.append(Finding(kind="margin", severity="warning", message=message, advice="halve it, or run with amptune.Guard"))
+        message = (
+            f"the learning rate has no margin: twice it ({margin.settings.lr:.3g}) diverges at step {margin.steps}"
+        )
+        found.append(
+            Finding(kind="margin", severity="warning", message=message, advice="halve it, or run with amptune.Guard")
+        )
     distinct: dict[object, Finding] = {}
     for finding in sorted(found, key=lambda finding: finding.severity):
         rate = finding.kind in ("divergence", "not-learning")
-        distinct.setdefault(finding.kind if rate else (finding.kind, finding.precision, finding.file, finding.line), finding)
+        distinct.setdefault(
+            finding.kind if rate else (finding.kind, finding.precision, finding.file, finding.line), finding
+        )
     return list(distinct.values())
 
 
@@ -154,11 +160,17 @@ def _summary(search: Search, status: Status, config: Settings | None, findings: 
     if status == "stable" and config is not None:
         count = len(config.fp32)
         regions = f", with {count} fp32 region{'s' * (count > 1)}" if count else ""
-        return f"trains as fp32 does in {config.precision}{regions}" if config.mode.half else f"trains in {config.precision}"
+        return (
+            f"trains as fp32 does in {config.precision}{regions}"
+            if config.mode.half
+            else f"trains in {config.precision}"
+        )
     if not search.space.precisions:
         return "this GPU has no native bf16 or tf32: add fp16 or fp32 to space.precision"
     if search.ran_out and status == "inconclusive":
-        raise_it = {"confirmations": "narrow the space"}.get(search.ran_out, f"raise budget.{search.ran_out} and run again")
+        raise_it = {"confirmations": "narrow the space"}.get(
+            search.ran_out, f"raise budget.{search.ran_out} and run again"
+        )
         return f"the {search.ran_out} ran out before a config was confirmed: {raise_it}"
     faults = [finding for finding in findings if finding.severity == "fault"]
     uncured = next((finding for finding in reversed(faults) if finding.cured_by is None), None)
@@ -199,7 +211,9 @@ def _changes(search: Search, config: Settings) -> tuple[str, ...]:
     ]
     if config.lr != base.lr:
         scaled = config.lr == space.scaled_lr(config.batch_size)
-        changes.append(f"lr: {base.lr:.4g} -> {config.lr:.4g} ({'scaled with the batch size' if scaled else why('lr')})")
+        changes.append(
+            f"lr: {base.lr:.4g} -> {config.lr:.4g} ({'scaled with the batch size' if scaled else why('lr')})"
+        )
     elif config.batch_size != base.batch_size and space.axes.lr is None:
         changes.append(f"lr: stays {base.lr:.4g} (add space.lr to have it scale with the batch size)")
     for axis, unset in (("loss_weights", 1), ("overrides", "unset")):

@@ -11,7 +11,6 @@ from amptune.tuning.launcher import Launcher
 from amptune.worker.jobs import Job
 
 
-
 def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None) -> Verification:
     """Train `steps` iterations from a study's emitted files, and compare what ran with its result."""
     folder = StudyFolder.existing(Path(study))
@@ -26,9 +25,13 @@ def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None
     with scratch_folder(spec) as scratch, supervising(spec, 1, launcher) as supervisor:
         facts = inspect(spec, document, supervisor, scratch, scan=False)
         if result.config.gpus > facts.machine.max_ranks:
-            raise AmptuneError(f"the config is for {result.config.gpus} GPUs, and {facts.machine.max_ranks} can run here")
+            raise AmptuneError(
+                f"the config is for {result.config.gpus} GPUs, and {facts.machine.max_ranks} can run here"
+            )
         ranks = 1 if spec.workload.kind == "torch" else result.config.gpus
-        job = Job(kind="verify", spec=spec, facts=facts, winner=result.config, study=str(folder.path.absolute()), ranks=ranks)
+        job = Job(
+            kind="verify", spec=spec, facts=facts, winner=result.config, study=str(folder.path.absolute()), ranks=ranks
+        )
         reply = supervisor.run(job, scratch / "verify")
     if reply.error is not None:
         raise AmptuneError(reply.error)

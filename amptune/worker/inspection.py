@@ -14,10 +14,10 @@ import torch
 
 from amptune.diagnosis.sites import is_users, short_path
 from amptune.errors import AmptuneError, suggest
+from amptune.formats.terms import names_term
 from amptune.precision import regions
 from amptune.precision.backend import Backend
 from amptune.spec import Settings, Spec
-from amptune.formats.terms import names_term
 from amptune.study.records import Facts, Machine
 from amptune.trial import data
 from amptune.trial.footprint import is_out_of_memory

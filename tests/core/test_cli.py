@@ -13,7 +13,14 @@ def test_help_imports_no_torch():
 
 def test_bad_input_is_status_2_without_a_traceback(tmp_path):
     (tmp_path / "base.yaml").write_text("workload: {kind: torch, factory: a:b}\nbugdet: {}")
-    for arguments in (["search", "base.yaml"], ["diagnose", "gone.yaml"], ["report", "."], ["verify", "."], ["init"], ["init", "gone.py"]):
+    for arguments in (
+        ["search", "base.yaml"],
+        ["diagnose", "gone.yaml"],
+        ["report", "."],
+        ["verify", "."],
+        ["init"],
+        ["init", "gone.py"],
+    ):
         done = cli(*arguments, cwd=tmp_path)
         assert (done.returncode, done.stdout) == (2, ""), arguments
         assert done.stderr.startswith("error: ") and "Traceback" not in done.stderr
@@ -29,7 +36,14 @@ def test_case_a_from_init_to_a_stable_spec(tmp_path, launcher):
 
     done = cli("search", "base.yaml", "--out", "study", cwd=tmp_path)
     assert done.returncode == 0
-    for expected in ("point_count = mask_count *", "loss_mask is 0;", "shapes.set_loss in fp32", "[bold]x[/]", "emulated", "study/stable.yaml"):
+    for expected in (
+        "point_count = mask_count *",
+        "loss_mask is 0;",
+        "shapes.set_loss in fp32",
+        "[bold]x[/]",
+        "emulated",
+        "study/stable.yaml",
+    ):
         assert expected in done.stdout
     result = json.loads((tmp_path / "study/result.json").read_text())
     assert result["config"]["fp32"] == [{"function": "amptune.examples.shapes.set_loss"}]

@@ -59,7 +59,9 @@ def test_a_late_overflow_is_caught_replayed_cured_and_passed(tmp_path, launcher,
     assert stepfile.load(fault.file, {}).number > 2000
     assert f"amptune diagnose base.yaml --replay {fault.file}" in str(fault)
 
-    verdict = amptune.diagnose(write_spec(tmp_path, "overflowing:creeping", base=settings), replay=fault.file, launcher=launcher)
+    verdict = amptune.diagnose(
+        write_spec(tmp_path, "overflowing:creeping", base=settings), replay=fault.file, launcher=launcher
+    )
     assert (verdict.status, verdict.findings[0].kind) == ("unstable", "overflow")
     assert search("overflowing:creeping", base=settings, budget={"steps": 5}, replay=[fault.file]).config.fp32
 
@@ -82,7 +84,9 @@ def test_a_late_overflow_is_caught_replayed_cured_and_passed(tmp_path, launcher,
 )
 def test_replay_tells_the_causes_apart(tmp_path, launcher, factory, lr, kind, sample):
     module, name = factory.split(":")
-    fault = caught(getattr({"tuning": tuning, "not_precision": not_precision}[module], name)(), tmp_path / "guard", lr=lr)
+    fault = caught(
+        getattr({"tuning": tuning, "not_precision": not_precision}[module], name)(), tmp_path / "guard", lr=lr
+    )
     (finding,) = amptune.diagnose(write_spec(tmp_path, factory), replay=fault.file, launcher=launcher).findings
     assert (finding.kind, finding.sample, finding.cured_by) == (kind, sample, None)
 
@@ -167,7 +171,9 @@ class Sample:
 
 def test_batches_come_back_whole_but_only_as_known_classes():
     packer = Packer()
-    packed = packer.pack({"a": [Sample(np.eye(2, dtype=np.uint16), Side.LEFT)], 3: (np.float32(1.5), b"\0", torch.ones(2))})
+    packed = packer.pack(
+        {"a": [Sample(np.eye(2, dtype=np.uint16), Side.LEFT)], 3: (np.float32(1.5), b"\0", torch.ones(2))}
+    )
     batch = unpack(packed, packer.tensors, packer.classes)
     assert batch["a"][0].side is Side.LEFT and batch["a"][0].mask.dtype == np.uint16 and batch["a"][0].mask.trace() == 2
     assert batch[3][:2] == (1.5, b"\0") and batch[3][2].tolist() == [1, 1]

@@ -28,7 +28,10 @@ ARGUMENTS = {
     "acos asin cosh erfinv exp expm1 log log10 log1p log2 reciprocal rsqrt sinh tan softplus sum prod pdist "
     "nuclear_norm norm.Scalar linalg_vector_norm linalg_matrix_norm.str_ord": (M,),
     "mm matmul linear atan2 dist cdist cosine_similarity linalg_vecdot pow.Tensor_Tensor l1_loss mse_loss huber_loss "
-    "smooth_l1_loss kl_div soft_margin_loss hinge_embedding_loss binary_cross_entropy_with_logits binary_cross_entropy": (M, M),
+    "smooth_l1_loss kl_div soft_margin_loss hinge_embedding_loss binary_cross_entropy_with_logits binary_cross_entropy": (
+        M,
+        M,
+    ),
     "addmm addcdiv addcmul triplet_margin_loss margin_ranking_loss": (M, M, M),
     "cumprod cumsum prod.dim_int softmax.int log_softmax.int pow.Tensor_Scalar linalg_matrix_norm group_norm": (M, 1),
     "sum.dim_IntList logsumexp frobenius_norm.dim": (M, [1]),
@@ -76,7 +79,13 @@ ARGUMENTS = {
 }
 CALLS = {name: arguments for names, arguments in ARGUMENTS.items() for name in names.split()}
 # These have a CUDA kernel alone, so nothing on a CPU calls them.
-CUDA_ONLY = {"cudnn_convolution", "cudnn_convolution_transpose", "_thnn_fused_gru_cell", "_thnn_fused_lstm_cell", "_scaled_dot_product_flash_attention"}
+CUDA_ONLY = {
+    "cudnn_convolution",
+    "cudnn_convolution_transpose",
+    "_thnn_fused_gru_cell",
+    "_thnn_fused_lstm_cell",
+    "_scaled_dot_product_flash_attention",
+}
 NO_FAKE_KERNEL = {"gru_cell"}
 
 
@@ -98,7 +107,9 @@ def result_dtypes(name, dtypes, device):
 
 
 def test_every_listed_operator_is_covered():
-    assert {name.removeprefix("aten::") for name in policy.cuda_operators()} == CALLS.keys() | CUDA_ONLY | NO_FAKE_KERNEL
+    assert {
+        name.removeprefix("aten::") for name in policy.cuda_operators()
+    } == CALLS.keys() | CUDA_ONLY | NO_FAKE_KERNEL
 
 
 @pytest.mark.parametrize("name", CALLS)

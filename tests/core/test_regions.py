@@ -105,7 +105,9 @@ def test_a_script_that_runs_as_main_is_found_and_little_is_imported(tmp_path):
         "amptune.apply(torch.nn.ReLU(), [{'function': 'train.loss'}]); amptune.Guard\n"
         "print(loss(torch.ones(1).half()).dtype, {'optuna', 'pandas', 'pydantic', 'scipy'} & set(sys.modules))"
     )
-    assert python("import runpy; runpy.run_path('train.py', run_name='__main__')", cwd=tmp_path) == "torch.float32 set()"
+    assert (
+        python("import runpy; runpy.run_path('train.py', run_name='__main__')", cwd=tmp_path) == "torch.float32 set()"
+    )
 
 
 def test_containers_are_upcast_for_the_call_and_keep_what_it_adds(net):

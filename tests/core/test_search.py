@@ -18,7 +18,9 @@ def fault(result, kind):
 
 
 def test_b_an_empty_batch_at_the_epochs_end(search):
-    result = search("tuning:grouped_sampler", base={"gpus": 2}, space={"overrides": {"grouping": [False]}}, budget={"steps": 3})
+    result = search(
+        "tuning:grouped_sampler", base={"gpus": 2}, space={"overrides": {"grouping": [False]}}, budget={"steps": 3}
+    )
     assert (fault(result, "sampler").rank, fault(result, "sampler").step) == (1, 6)
     assert (result.status, result.config.gpus, result.config.overrides) == ("stable", 2, {"grouping": False})
 
@@ -56,7 +58,9 @@ def test_a_count_that_cannot_run_here_is_untested(search):
 def test_c_half_weights_with_adam_become_amp_with_a_batch_that_fits(search, tmp_path):
     space = {"precision": ["pure-fp16", "fp16"], "batch_size": [8, 16, 32, 64], "lr": {"low": 1e-4, "high": 0.1}}
     base = {"precision": "pure-fp16", "batch_size": 32}
-    result = search("not_precision:half_adam", base=base, space=space, budget={"steps": 5, "trials": 3, "memory_gb": 0.0035})
+    result = search(
+        "not_precision:half_adam", base=base, space=space, budget={"steps": 5, "trials": 3, "memory_gb": 0.0035}
+    )
     assert (result.config.precision, result.config.batch_size) == ("fp16", 16)
     assert result.config.lr == pytest.approx(3e-3 / 2**0.5)
     assert "eps" in fault(result, "optimizer").message
@@ -80,7 +84,9 @@ def test_e_a_crash_after_divergence_costs_one_trial_and_the_rate_gets_a_margin(s
     assert "SIGABRT" in fault(result, "divergence").message
     assert result.status == "stable" and 2 <= result.edge.margin <= 8
 
-    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study/journal.log")))
+    storage = optuna.storages.JournalStorage(
+        optuna.storages.journal.JournalFileBackend(str(tmp_path / "study/journal.log"))
+    )
     trials = optuna.load_study(study_name=None, storage=storage).trials
     assert len(trials) == len(amptune.trials(tmp_path / "study"))
     assert (trials[0].state.name, trials[0].params["lr"]) == ("PRUNED", 1.5)
@@ -100,7 +106,12 @@ def test_a_rate_too_small_to_learn_is_raised(search):
 
 
 def test_a_healthy_base_stays_as_it_is_whatever_the_space(search):
-    space = {"precision": ["fp16", "fp32"], "lr": {"low": 1e-5, "high": 1}, "batch_size": [8, 16], "loss_weights": {"ce": {"low": 0.1, "high": 2}}}
+    space = {
+        "precision": ["fp16", "fp32"],
+        "lr": {"low": 1e-5, "high": 1},
+        "batch_size": [8, 16],
+        "loss_weights": {"ce": {"low": 0.1, "high": 2}},
+    }
     result = search("tuning:classifier", space=space, budget={"trials": 5, "steps": 10})
     assert result.config == result.base and result.findings == ()
 

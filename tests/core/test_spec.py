@@ -93,7 +93,11 @@ def test_a_name_stays_text(load, name):
         ("café", "[" * 5000, "nested deeper than"),
         ("café", "x" * 300_000, "larger than the limit"),
         ("café", "&a [*a]", "limit"),
-        ("name: café", "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)), "limit of 20000"),
+        (
+            "name: café",
+            "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)),
+            "limit of 20000",
+        ),
     ],
     ids=lambda value: value[:20],
 )
@@ -111,7 +115,8 @@ values = st.recursive(
     st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.floats(allow_nan=False, allow_infinity=False) | st.text()
     | st.sampled_from(["1e-4", "no", "(1, 2)", "~", "*a", "010", "fp16", "torch", "a.py:b"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(
-        "workload kind factory base space lr low high precision fp32 module function format gpus budget slurm name".split()
+        """workload kind factory base space lr low high precision fp32 module function format gpus budget slurm
+    name""".split()
     ), inner, max_size=4),
     max_leaves=10,
 )  # fmt: skip
@@ -130,7 +135,12 @@ def mutations(text):
 
 
 @pytest.mark.parametrize("reader", [from_document, allowlist.from_document])
-@given(raw=st.binary() | values.map(lambda v: yaml.safe_dump(v).encode()) | mutations(CLEAN) | mutations("format: 1\nfp32:\n- module: a.*\n"))
+@given(
+    raw=st.binary()
+    | values.map(lambda v: yaml.safe_dump(v).encode())
+    | mutations(CLEAN)
+    | mutations("format: 1\nfp32:\n- module: a.*\n")
+)
 def test_readers_accept_or_explain_any_input(reader, raw):
     with contextlib.suppress(AmptuneError):  # any other exception fails the test
         assert reader(yaml_text.parse(raw, "fuzz")) is not None
@@ -149,7 +159,11 @@ def test_allowlist_paths_are_taken_as_typed():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("format: 2\nfp32: []", "upgrade amptune"), ("fp32:\n- modul: a", "x:2 .*did you mean 'module'"), ("format: 1", "is missing")],
+    [
+        ("format: 2\nfp32: []", "upgrade amptune"),
+        ("fp32:\n- modul: a", "x:2 .*did you mean 'module'"),
+        ("format: 1", "is missing"),
+    ],
 )
 def test_allowlist_mistakes(text, message):
     with pytest.raises(AmptuneError, match=message):

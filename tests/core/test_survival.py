@@ -34,7 +34,8 @@ def project(tmp_path, launcher):
 
 
 @pytest.mark.parametrize(
-    ("how", "outcome"), [("segfault", "crash"), ("exit", "crash"), ("sys.exit", "crash"), ("hang", "hang"), ("memory", "out-of-memory")]
+    ("how", "outcome"),
+    [("segfault", "crash"), ("exit", "crash"), ("sys.exit", "crash"), ("hang", "hang"), ("memory", "out-of-memory")],
 )
 def test_a_trial_that_dies_costs_that_trial(search, tmp_path, how, outcome):
     budget = {"steps": 10, "scan_seconds": 0.1, **({"hang_seconds": 4} if how == "hang" else {})}
@@ -107,7 +108,12 @@ def test_a_second_search_in_the_folder_is_refused(project, tmp_path):
 
 
 def test_side_by_side_trials_give_the_same_answer(tmp_path, launcher):
-    spec = write_spec(tmp_path, "overflowing:silent_normaliser", space={"precision": ["fp16", "bf16"], "batch_size": [8, 16]}, budget={"steps": 3, "scan_seconds": 0.2})
+    spec = write_spec(
+        tmp_path,
+        "overflowing:silent_normaliser",
+        space={"precision": ["fp16", "bf16"], "batch_size": [8, 16]},
+        budget={"steps": 3, "scan_seconds": 0.2},
+    )
     results = [amptune.search(spec, tmp_path / f"jobs-{jobs}", jobs=jobs, launcher=launcher) for jobs in (1, 2)]
     assert results[0].config == results[1].config and results[0].config.fp32
 

@@ -30,7 +30,9 @@ def rig_for(factory, **settings):
 
 def test_watching_and_probing_leave_the_training_bit_identical():
     watched = rig_for(healthy.noisy_labels)  # with dropout and BatchNorm
-    examination = Examination(watched, Plan(stage="allowlist", settings=watched.settings, steps=12, seed=0, probe=True), ())
+    examination = Examination(
+        watched, Plan(stage="allowlist", settings=watched.settings, steps=12, seed=0, probe=True), ()
+    )
     trained = []
     examination.reporter.step = lambda entry: trained.append(entry.losses["ce"])
     assert examination.run().stable
@@ -56,7 +58,10 @@ def test_a_long_warm_up_is_compressed_and_reaches_the_full_rate():
     assert shares == sorted(shares) and shares[0] == pytest.approx(1e-3) and shares[20:] == [1] * 30
 
 
-@pytest.mark.parametrize(("factory", "index"), [(not_precision.empty_target, 77), (not_precision.zero_width_box, 431), (overflowing.rare_outlier, 1234)])
+@pytest.mark.parametrize(
+    ("factory", "index"),
+    [(not_precision.empty_target, 77), (not_precision.zero_width_box, 431), (overflowing.rare_outlier, 1234)],
+)
 def test_the_scan_finds_the_odd_sample(factory, index):
     found = scan(factory(), seconds=60, seed=0)
     assert index in [group.samples[0] for group in found.hard]

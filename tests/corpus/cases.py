@@ -104,7 +104,12 @@ NOT_PRECISION = [
     Case("rate too high", "not_precision:behind_warmup", ("divergence",), base={"lr": 3.0}),
     Case("rate too high", "not_precision:finite_explosion", ("divergence",), base={"lr": 2.0}),
     Case("updates round away", "not_precision:half_weights_sgd", ("frozen-weights",), base={"precision": "pure-bf16"}),
-    Case("updates round away", "not_precision:half_norm_gains", ("frozen-weights",), base={"precision": "pure-bf16", "lr": 1e-3}),
+    Case(
+        "updates round away",
+        "not_precision:half_norm_gains",
+        ("frozen-weights",),
+        base={"precision": "pure-bf16", "lr": 1e-3},
+    ),
     Case("half optimizer", "not_precision:half_adam", ("optimizer",), base={"precision": "pure-fp16"}),
     Case("half optimizer", "not_precision:half_rmsprop", ("optimizer",), base={"precision": "pure-fp16"}),
 ]

@@ -76,7 +76,9 @@ def half_norm_gains():
 
 
 def half_adam():
-    model = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 1))
+    model = nn.Sequential(
+        nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 1)
+    )
     levels = uniform(64, 1)
     return task(model, (uniform(64, 1, 32, 32) + 2 * levels[..., None, None], 4 * levels))
 

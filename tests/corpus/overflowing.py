@@ -12,7 +12,12 @@ from torch.nn import functional as F
 class LoudBlock(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.wi, self.gate, self.wo = nn.LayerNorm(16), nn.Linear(16, 32), nn.Linear(16, 32), nn.Linear(32, 16)
+        self.norm, self.wi, self.gate, self.wo = (
+            nn.LayerNorm(16),
+            nn.Linear(16, 32),
+            nn.Linear(16, 32),
+            nn.Linear(32, 16),
+        )
         with torch.no_grad():
             self.wi.weight *= 30
             self.wo.weight *= 4e4
@@ -157,7 +162,9 @@ def capped_energy(out):
 
 
 def swallowed_by_clamp():
-    return task(mlp(16, 96, 96, 4), regression(), lambda model, b: {"mse": F.mse_loss(capped_energy(model(b[0])), b[1])})
+    return task(
+        mlp(16, 96, 96, 4), regression(), lambda model, b: {"mse": F.mse_loss(capped_energy(model(b[0])), b[1])}
+    )
 
 
 class Masked(nn.Module):
@@ -177,7 +184,9 @@ def without_last_class(logits):
 
 
 def banned_class():
-    return task(mlp(16, 96, 96, 4), classification(), lambda m, b: {"ce": F.cross_entropy(without_last_class(m(b[0])), b[1])})
+    return task(
+        mlp(16, 96, 96, 4), classification(), lambda m, b: {"ce": F.cross_entropy(without_last_class(m(b[0])), b[1])}
+    )
 
 
 def rare_outlier():
@@ -210,7 +219,9 @@ def overflow_then_mask():
 
 def scores_then_normaliser():
     criterion = Criterion()
-    return task(Around(LateScaledAttention()), classification(), lambda m, b: {"ce": criterion.per_point(m(b[0]), b[1])})
+    return task(
+        Around(LateScaledAttention()), classification(), lambda m, b: {"ce": criterion.per_point(m(b[0]), b[1])}
+    )
 
 
 class Gain(nn.Module):

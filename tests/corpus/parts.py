@@ -1,5 +1,7 @@
 """What the corpus workloads share. Each fault comes from their arithmetic or their data."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -8,7 +10,7 @@ import amptune
 
 
 def mlp(*widths, act=nn.ReLU):
-    layers = [part for a, b in zip(widths, widths[1:]) for part in (nn.Linear(a, b), act())]
+    layers = [part for a, b in itertools.pairwise(widths) for part in (nn.Linear(a, b), act())]
     return nn.Sequential(*layers[:-1])
 
 

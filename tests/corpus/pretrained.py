@@ -15,7 +15,10 @@ def losses(model, batch):
 def _task(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
     pairs = [
-        (f"question: I have {n} {THINGS[n % 4]} and find {n % 5 + 2} more. How many now?", f"{n + n % 5 + 2} {THINGS[n % 4]}")
+        (
+            f"question: I have {n} {THINGS[n % 4]} and find {n % 5 + 2} more. How many now?",
+            f"{n + n % 5 + 2} {THINGS[n % 4]}",
+        )
         for n in range(3, 19)
     ]
 

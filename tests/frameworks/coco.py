@@ -25,7 +25,9 @@ def generate(root, count=12):
             colour = tuple(230 if channel == label else 30 for channel in CATEGORIES)
             ImageDraw.Draw(image).rectangle([x, y, x + w, y + h], fill=colour)
             shape = {"bbox": [x, y, w, h], "area": w * h, "segmentation": [[x, y, x + w, y, x + w, y + h, x, y + h]]}
-            annotations.append({"id": len(annotations) + 1, "image_id": number, "category_id": label, "iscrowd": 0, **shape})
+            annotations.append(
+                {"id": len(annotations) + 1, "image_id": number, "category_id": label, "iscrowd": 0, **shape}
+            )
         image.save(root / "train2017" / f"{number:04}.jpg")
         images.append({"id": number, "file_name": f"{number:04}.jpg", "width": width, "height": height})
     categories = [{"id": key, "name": name} for key, name in CATEGORIES.items()]

@@ -16,7 +16,11 @@ FEEDFORWARD = dict(embed_dims=WIDTH, feedforward_channels=128)
 ENCODER = dict(num_layers=1, layer_cfg=dict(self_attn_cfg=ATTENTION, ffn_cfg=FEEDFORWARD))
 DECODER = dict(num_layers=2, layer_cfg=dict(self_attn_cfg=ATTENTION, cross_attn_cfg=ATTENTION, ffn_cfg=FEEDFORWARD))
 POSITIONS = dict(num_feats=WIDTH // 2)
-DENSE = dict(backbone=RESNET, neck=dict(in_channels=STAGES, out_channels=32), bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1))
+DENSE = dict(
+    backbone=RESNET,
+    neck=dict(in_channels=STAGES, out_channels=32),
+    bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1),
+)
 PLAIN_NORM = dict(norm_cfg=dict(type="BN"))
 
 MMDET = {
@@ -185,6 +189,11 @@ def write_spec(config, **more):
     workload = {"kind": kind, "config": config.name, **more.pop("workload", {})}
     if kind == "detectron2":
         workload["setup"] = "registering.py:register"
-    spec = {"name": config.stem, "workload": workload, "base": {"precision": "fp16"}, "budget": {"steps": 4, "scan_seconds": 1}}
+    spec = {
+        "name": config.stem,
+        "workload": workload,
+        "base": {"precision": "fp16"},
+        "budget": {"steps": 4, "scan_seconds": 1},
+    }
     (file := config.parent / "base.yaml").write_text(yaml.safe_dump({**spec, **more}))
     return file

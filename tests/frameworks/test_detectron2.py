@@ -43,7 +43,9 @@ def test_without_its_line_the_script_fails_loudly(tmp_path, launcher):
     *_, study = TestYacs().emit(tmp_path, launcher, batch_size=4, fp32=[{"module": "head"}])
     script = "from detectron2.config import get_cfg; import sys; cfg = get_cfg(); cfg.merge_from_file(sys.argv[1]); print(cfg.SOLVER.MAX_ITER, cfg.SOLVER.STEPS, cfg.SOLVER.WARMUP_ITERS)"
     runs = [
-        subprocess.run([sys.executable, "-c", line + script, study / "detectron2_config.yaml"], capture_output=True, text=True)
+        subprocess.run(
+            [sys.executable, "-c", line + script, study / "detectron2_config.yaml"], capture_output=True, text=True
+        )
         for line in ("", "import amptune.workloads.detectron2.register; ")
     ]
     assert runs[0].returncode and "AMPTUNE" in runs[0].stderr
@@ -53,7 +55,9 @@ def test_without_its_line_the_script_fails_loudly(tmp_path, launcher):
 
 def test_lazy_model_overrides_still_work_and_regions_hold_in_evaluation(tmp_path, launcher):
     *_, study = TestLazyConfig().emit(tmp_path, launcher, fp32=[{"module": "backbone.fpn_output2"}])
-    cfg = LazyConfig.apply_overrides(LazyConfig.load(str(study / "detectron2_config.py")), ["model.roi_heads.num_classes=3"])
+    cfg = LazyConfig.apply_overrides(
+        LazyConfig.load(str(study / "detectron2_config.py")), ["model.roi_heads.num_classes=3"]
+    )
     model = instantiate(cfg.model).eval()
     model([{"image": torch.zeros(3, 64, 64)}])
     assert model.roi_heads.num_classes == 3

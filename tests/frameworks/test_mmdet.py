@@ -76,7 +76,9 @@ def test_weights_keep_their_matcher_ratio_and_the_schedule_its_samples(tmp_path,
         def spec(self, folder):
             return shrunk.write_spec(config("detr", folder, extra=extra))
 
-    _, facts, _, study = Detr().emit(tmp_path, launcher, batch_size=4, lr=2e-4, loss_weights={"*loss_bbox": 0.5, "loss_iou": 2})
+    _, facts, _, study = Detr().emit(
+        tmp_path, launcher, batch_size=4, lr=2e-4, loss_weights={"*loss_bbox": 0.5, "loss_iou": 2}
+    )
     assert facts.base.lr == 5e-5
     emitted = Config.fromfile(str(study / "mmdet_config.py"))
     assert emitted.model.bbox_head.loss_bbox.loss_weight == 2.5
@@ -87,7 +89,9 @@ def test_weights_keep_their_matcher_ratio_and_the_schedule_its_samples(tmp_path,
 
 
 def test_bf16_is_not_called_stable_where_only_the_cpu_has_a_kernel(tmp_path, launcher):
-    spec = shrunk.write_spec(config("fcos", tmp_path), base={"precision": "bf16"}, budget={"steps": 1, "scan_seconds": 0.1})
+    spec = shrunk.write_spec(
+        config("fcos", tmp_path), base={"precision": "bf16"}, budget={"steps": 1, "scan_seconds": 0.1}
+    )
     result = amptune.diagnose(spec, launcher=launcher)
     assert result.status == "unstable" and "CUDA kernel for the focal loss" in result.findings[0].message
 
@@ -97,7 +101,9 @@ def test_the_lazy_import_style(tmp_path, launcher, stem):
     class Lazy(TestMMDetWorkload):
         def spec(self, folder):
             flat = Config.fromfile(str(config("retinanet", folder))).pretty_text
-            (file := folder / f"{stem}.py").write_text("from torch.optim import SGD\n" + flat.replace("type='SGD'", "type=SGD"))
+            (file := folder / f"{stem}.py").write_text(
+                "from torch.optim import SGD\n" + flat.replace("type='SGD'", "type=SGD")
+            )
             assert Config._is_lazy_import(str(file))
             return shrunk.write_spec(file)
 
@@ -130,11 +136,15 @@ def test_the_guard_catches_a_bad_sample_deep_in_an_epoch(tmp_path, launcher):
         annotation["category_id"] = 4 if annotation["image_id"] == 33 else annotation["category_id"]
     file.write_text(json.dumps(index))
     own = shrunk.mmdet_config("retinanet", tmp_path, root, 64, "train_dataloader['sampler'] = dict(shuffle=False)\n")
-    own.write_text(own.read_text().replace("{'type': 'PackDetInputs'}", "{'type': 'PerObject'}, {'type': 'PackDetInputs'}"))
+    own.write_text(
+        own.read_text().replace("{'type': 'PackDetInputs'}", "{'type': 'PerObject'}, {'type': 'PackDetInputs'}")
+    )
 
     class Plugged(WorkloadContract):
         def spec(self, folder):
-            return shrunk.write_spec(own, workload={"setup": "plugin.py:register"}, base={"precision": "fp16", "lr": 1e-4})
+            return shrunk.write_spec(
+                own, workload={"setup": "plugin.py:register"}, base={"precision": "fp16", "lr": 1e-4}
+            )
 
     *_, study = Plugged().emit(tmp_path, launcher)
     with (study / "mmdet_config.py").open("a") as emitted:

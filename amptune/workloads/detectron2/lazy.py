@@ -65,13 +65,16 @@ class Lazy(Style):
 
     def render(self, cfg: Any, changes: Changes, extras: dict[str, Any], folder: Path) -> str:
         text = "from pathlib import Path\n\nfrom detectron2.config import LazyConfig\n\n"
-        text += f"globals().update(LazyConfig.load(str(Path(__file__).parent / {literal(relative(self.source, folder))})))\n\n"
+        source = literal(relative(self.source, folder))
+        text += f"globals().update(LazyConfig.load(str(Path(__file__).parent / {source})))\n\n"
         for key, value in changes.items():
             text += f"{access([int(p) if p.isdigit() else p for p in key.split('.')])} = {literal(value)}\n"
         text += "\n" + remark("The fp32 allowlist; fp32_allowlist.yaml has the evidence for each entry")
         text += f"model.amptune = {literal({'fp32': [], **extras})}\nmodel.amptune.target = model._target_\n"
         text += 'model._target_ = "amptune.workloads.detectron2.model.build_lazy"\n\n'
-        return text + remark('To save the step at which a long run goes wrong, add:\nmodel.amptune.guard = "output/guard"')
+        return text + remark(
+            'To save the step at which a long run goes wrong, add:\nmodel.amptune.guard = "output/guard"'
+        )
 
     def command(self, winner: Settings, extras: dict[str, Any]) -> str:
         return f"python tools/lazyconfig_train_net.py --config-file {{study}}/{self.file} --num-gpus {winner.gpus}"

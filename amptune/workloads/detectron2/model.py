@@ -54,7 +54,7 @@ class _Guarded(CheckLosses):
         if not self.guard.steps:  # the config cannot name the trainer, but the trainer is what called the model
             callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
             trainer = next((caller for caller in callers if isinstance(caller, SimpleTrainer)), None)
-            self.guard.scaler, self.guard.steps = getattr(trainer, "grad_scaler", None), getattr(trainer, "iter", 0)
+            self.guard.scaler, self.guard.steps = (getattr(trainer, "grad_scaler", None), getattr(trainer, "iter", 0))
         self.guard.begin(args[0])
 
 

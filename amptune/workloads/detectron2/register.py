@@ -12,7 +12,16 @@ from torch import nn
 
 from amptune.workloads.detectron2.model import prepare
 
-defaults._C.AMPTUNE = CfgNode({"META_ARCHITECTURE": "", "PRECISION": "fp16", "FP32": [], "LOSS_WEIGHTS": [], "GUARD": "", "GUARD_ON_FAULT": "stop"})
+defaults._C.AMPTUNE = CfgNode(
+    {
+        "META_ARCHITECTURE": "",
+        "PRECISION": "fp16",
+        "FP32": [],
+        "LOSS_WEIGHTS": [],
+        "GUARD": "",
+        "GUARD_ON_FAULT": "stop",
+    }
+)
 
 
 @META_ARCH_REGISTRY.register()

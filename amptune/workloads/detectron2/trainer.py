@@ -76,7 +76,11 @@ def train(style: Style, cfg: Any, steps: int, backend: Backend) -> Trained:
         trainer = style.trainer(cfg)
         model = unwrap(trainer.model)
         trainer.register_hooks([_Stop(steps)])
-        with model.register_forward_pre_hook(keep_first_batch), model.register_forward_hook(keep_losses), suppress(_Enough):
+        with (
+            model.register_forward_pre_hook(keep_first_batch),
+            model.register_forward_hook(keep_losses),
+            suppress(_Enough),
+        ):
             trainer.train() if hasattr(trainer, "cfg") else trainer.train(0, cfg.train.max_iter)
 
     def summed(batch: Any) -> Any:

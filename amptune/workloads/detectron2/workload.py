@@ -108,7 +108,8 @@ def _load_weights(model: nn.Module, path: str) -> None:
     """The checkpointer only logs that nothing in a file fitted, and leaves a random start."""
     if not path:
         return
-    own, fitted = model.state_dict(), []
+    own = model.state_dict()
+    fitted: list[str] = []
 
     def counting(state: dict[str, torch.Tensor], **options: Any) -> Any:
         fitted.extend(key for key in state if key in own)

@@ -105,7 +105,7 @@ def set_precision(cfg: Config, settings: Settings) -> None:
 
 def rescale_schedule(cfg: Config, factor: float) -> None:
     """Whatever is counted in iterations covers as many samples as it did."""
-    counted = [(s, _COUNTS) for s in schedulers(cfg) if not s.get("by_epoch", True)]
+    counted: list[tuple[Any, tuple[str, ...]]] = [(s, _COUNTS) for s in schedulers(cfg) if not s.get("by_epoch", True)]
     if "max_iters" in cfg.train_cfg:
         counted.append((cfg.train_cfg, ("max_iters", "val_interval", "val_begin", "dynamic_intervals")))
     saving = (cfg.get("default_hooks") or {}).get("checkpoint") or {}

@@ -1,6 +1,6 @@
 """Write an edited config as a short file that inherits from the user's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,9 @@ def render(source: str, original: Config, edited: Config, hook: dict[str, Any], 
     if not lazy:
         text += f"_base_ = [{literal(source if '::' in source else relative(Path(source), folder))}]\n"
     elif module := _relative_import(Path(source), folder):
-        text += f"from mmengine.config import read_base\n\nwith read_base():\n    from {module} import *  # noqa: F403\n"
+        text += (
+            f"from mmengine.config import read_base\n\nwith read_base():\n    from {module} import *  # noqa: F403\n"
+        )
     else:
         text += remark("Python cannot import the path to your config, so a copy of it follows.")
         text += "".join(f"{key} = {literal(value)}\n" for key, value in old.items())
@@ -38,19 +40,25 @@ def render(source: str, original: Config, edited: Config, hook: dict[str, Any], 
         if old.get(key, _ABSENT) != new[key]:
             text += "\n" + remark(_WHY.get(key, "From overrides"))
             before = old.get(key, _ABSENT)
-            text += "".join(_statements((key,), before, new[key])) if lazy else f"{key} = {literal(_delta(before, new[key]))}\n"
+            text += (
+                "".join(_statements((key,), before, new[key]))
+                if lazy
+                else f"{key} = {literal(_delta(before, new[key]))}\n"
+            )
     # A list replaces the inherited one, so the user's own hooks are named again.
     own = "custom_hooks" if lazy or old.get("custom_hooks") != new.get("custom_hooks") else "_base_.custom_hooks"
     text += "\n" + remark("The fp32 allowlist; fp32_allowlist.yaml has the evidence for each entry")
     text += f"custom_hooks = {own + ' + ' if new.get('custom_hooks') else ''}{literal([{'type': HOOK, **hook}])}\n"
-    text += "\n" + remark(f"To save the step at which a long run goes wrong, add:\ncustom_hooks += [dict(type={GUARD!r})]")
+    text += "\n" + remark(
+        f"To save the step at which a long run goes wrong, add:\ncustom_hooks += [dict(type={GUARD!r})]"
+    )
     return text
 
 
 def plain(value: Any) -> Any:
     """Comparable data: a class, or the lazy stand-in for one, becomes its name."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in dict.items(value)}  # type: ignore[arg-type]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in dict.items(value)}
     if isinstance(value, list | tuple):
         return type(value)(plain(item) for item in value)
     if value is None or isinstance(value, str | int | float | range):

@@ -59,5 +59,7 @@ class GuardHook(Hook):
 
 
 def _summed(losses: Mapping[str, Any]) -> dict[str, Any]:
-    levels = {name: term if isinstance(term, list | tuple) else [term] for name, term in losses.items() if "loss" in name}
+    levels = {
+        name: term if isinstance(term, list | tuple) else [term] for name, term in losses.items() if "loss" in name
+    }
     return {name: sum(level.detach().mean() for level in terms) for name, terms in levels.items()}

@@ -98,7 +98,9 @@ def _load_weights(model: Any, path: str | None) -> None:
                 checkpoint.load_checkpoint(model, path, map_location="cpu")
     except Exception as error:
         source = path or "init_cfg"
-        raise AmptuneError(f"the model's weights cannot be loaded ({source}): {type(error).__name__}: {error}") from error
+        raise AmptuneError(
+            f"the model's weights cannot be loaded ({source}): {type(error).__name__}: {error}"
+        ) from error
 
 
 @contextmanager

@@ -67,7 +67,9 @@ class MMDetWorkload(Workload):
         hook: dict[str, Any] = {"fp32": [region.entry() for region in winner.fp32]}
         if winner.mode.tf32 is not None:
             hook["tf32"] = winner.mode.tf32
-        weighted = [term for term in self._keys_of_terms(cfg) if winner.weight(term) != 1] if winner.loss_weights else []
+        weighted = (
+            [term for term in self._keys_of_terms(cfg) if winner.weight(term) != 1] if winner.loss_weights else []
+        )
         if rest := {term: winner.weight(term) for term in weighted if term not in folded}:
             hook["loss_weights"] = rest
         heading = f"Written by amptune: your config in {winner.precision}, for {winner.gpus} GPU(s). Do not add --amp."

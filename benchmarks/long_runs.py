@@ -1,0 +1,100 @@
+"""Do emitted configs hold in a long run? Beside them, a plain Optuna study that prunes on NaN and takes the lowest loss.
+
+A config survives if, on a new seed and for 20 times the trial length (after any warm-up), its loss stays
+finite and ends below where it began. Its mean loss over the last quarter is then compared with that of
+the same settings in fp32.
+"""
+
+import math
+import statistics
+import warnings
+from collections import Counter
+from contextlib import closing, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import optuna
+import torch
+
+import amptune
+from amptune.spec import Settings
+from amptune.tuning.launcher import LocalLauncher
+from benchmarks import plain
+from tests.corpus.cases import write_spec
+
+STEPS, TRIALS, SEEDS = 20, 12, 5
+RATES = {"lr": {"low": 1e-4, "high": 4.0}}
+WORKLOADS = {  # factory: base, space, warm-up
+    "tuning:plain": ({"lr": 2.0}, RATES, 0),
+    "tuning:classifier": ({"lr": 2.0}, RATES, 0),
+    "not_precision:behind_warmup": ({"lr": 3.0}, RATES, 1000),
+    "tuning:text_spotter": (
+        {"lr": 0.2},
+        {"lr": {"low": 0.002, "high": 0.2}, "loss_weights": {"*rec": {"low": 0.01, "high": 1}}},
+        0,
+    ),
+    "overflowing:silent_normaliser": ({}, RATES, 0),
+    "overflowing:large_boxes": ({}, RATES, 0),
+}
+
+
+def plain_study(spec: Path, base: Settings, space: dict, seed: int) -> Settings | None:
+    def settings(trial) -> Settings:
+        weights = {
+            key: trial.suggest_float(key, **bounds, log=True) for key, bounds in space.get("loss_weights", {}).items()
+        }
+        return base.but(lr=trial.suggest_float("lr", **space["lr"], log=True), loss_weights=weights)
+
+    def objective(trial) -> float:
+        losses = plain.run(plain.rig_for(spec, settings(trial), seed), STEPS, seed)
+        if not all(map(math.isfinite, losses)):
+            raise optuna.TrialPruned
+        return statistics.fmean(losses[-5:])
+
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+    study.optimize(objective, TRIALS)
+    with suppress(ValueError):  # every trial was pruned
+        return settings(study.best_trial)
+    return None
+
+
+def judge(spec: Path, config: Settings | None, steps: int, seed: int) -> Counter:
+    if config is None:
+        return Counter()
+    half, full = (plain.run(plain.rig_for(spec, config, seed, precision=p), steps, seed) for p in ("fp16", "fp32"))
+    ends = [statistics.fmean(losses[-steps // 4 :]) for losses in (half, full)]
+    survives = all(map(math.isfinite, half)) and ends[0] < half[0]
+    return Counter(emitted=1, survives=survives, within=survives and abs(ends[0] - ends[1]) <= 0.1 * ends[1])
+
+
+def main() -> None:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    totals = Counter(), Counter()
+
+    def row(name: str, *tallies: Counter) -> None:
+        cells = (" / ".join(str(tally[key]) for key in ("emitted", "survives", "within")) for tally in tallies)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    print("| Workload | amptune: emitted / survive / within 10% of fp32 | plain Optuna |\n|---|---|---|")
+    with closing(LocalLauncher()) as launcher:
+        for factory, (base, space, warmup) in WORKLOADS.items():
+            tallies = Counter(), Counter()
+            for seed in range(0, 10 * SEEDS, 10):
+                with TemporaryDirectory() as folder:
+                    spec = write_spec(folder, factory, base, {"steps": STEPS, "trials": TRIALS}, space=space, seed=seed)
+                    result = amptune.search(spec, Path(folder, "study"), launcher=launcher)
+                    configs = (
+                        result.config if result.status == "stable" else None,
+                        plain_study(spec, result.base, space, seed),
+                    )
+                    for tally, total, config in zip(tallies, totals, configs):
+                        tally.update(outcome := judge(spec, config, warmup + 20 * STEPS, 1000 + seed))
+                        total.update(outcome)
+            row(factory.partition(":")[2], *tallies)
+    row("all", *totals)
+
+
+if __name__ == "__main__":
+    main()
