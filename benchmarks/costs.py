@@ -92,7 +92,7 @@ def measure(spec: Path, region: Region) -> Iterator[tuple[str, str]]:
         return plain.losses(plain.rig_for(spec, precision="fp32"))
 
     rig = plain.rig_for(spec, precision="fp32")
-    training = Training(rig, Ramp((), ()), LossLevel(rig, [data.Draw((0, 1), 0)]), 10**6, 0)
+    training = Training(rig, Ramp(), LossLevel(rig, [data.Draw((0, 1), 0)]), 10**6, 0)
     yield "health checks", f"{ratio((training.advance() for _ in itertools.count()), fp32()) - 1:+.1%}"
     half = plain.losses(plain.rig_for(spec, precision="fp16", fp32=(region,)))
     yield "emulated fp16 step over fp32", f"{ratio(half, fp32()):.2f}"

@@ -71,6 +71,9 @@ class TerminalProgress(Progress):
         line = Text.assemble(
             printable(f"{record.number:>4} {record.stage:<9} {settings_line(record.settings):<34} "),
             (record.outcome, OUTCOME_COLOURS[record.outcome]),
-            (printable(f"  {note.strip()} ({'resumed' if resumed else f'{record.seconds:.1f} s'})"), "dim"),
+            (
+                printable(f"  {(note.strip() + ' ').lstrip()}({'resumed' if resumed else f'{record.seconds:.1f} s'})"),
+                "dim",
+            ),
         )
         self._console.print(line, soft_wrap=True)

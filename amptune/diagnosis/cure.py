@@ -18,6 +18,7 @@ MAX_REGIONS = 40
 MAX_DEAD_ENDS = 3  # a cure: regions that moved a fault on, only for it to prove incurable there
 MINIMISER_BUDGET = 60
 SMALL_REGION = 0.75  # the half share that a region on a hunch must leave
+HUNCH_GAIN = 4.0  # and the factor by which it must cut the error
 HUNCH_CANDIDATES = 3
 MAX_FINDINGS = 12
 
@@ -77,7 +78,8 @@ class Curer:
         witnesses = [Witness(reading.step, silent=True, hunch=True) for reading in readings]
         for region in candidates.propose(first.silent, first, SMALL_REGION)[:HUNCH_CANDIDATES]:
             trial = (*self.added, region)
-            if all(self._passes(trial, witness) for witness in witnesses):
+            pairs = zip(witnesses, readings)
+            if all(self._passes(trial, w) and HUNCH_GAIN * self._read(trial, w).gap < r.gap for w, r in pairs):
                 self._put_in_force(self.added)
                 return self.cure(list(zip(witnesses, readings)))
         self._put_in_force(self.added)

@@ -7,6 +7,8 @@ from amptune.diagnosis.twin import FLOOR_DRAWS, Judge, Reading
 from amptune.trial.rig import Step, Weights
 
 VOTES = 2  # steps that must disagree silently
+HUNCH_JUMP = 0.15  # an operator less wrong than this is no lead, where the floor or a tie could explain the error
+MAX_HUNCHES = 2
 MAX_ROUNDS = 6
 
 
@@ -58,8 +60,8 @@ class Survey:
         return readings
 
     def _follow_hunch(self, readings: list[Reading]) -> bool:
-        murky = [r for r in readings if r.silent is not None and r.located and not r.clear]
-        if len(murky) < VOTES or self._hunches >= 2 or not self.cure:
+        murky = [r for r in readings if r.silent is not None and r.located and not r.clear and r.jump > HUNCH_JUMP]
+        if len(murky) < VOTES or self._hunches >= MAX_HUNCHES or not self.cure:
             return False
         self._hunches += 1
         return self.curer.follow_hunch(murky[:VOTES])

@@ -166,7 +166,7 @@ class Tracer(OperatorMode):
             op.lost_integers = _loses_integers(op, tensor, inputs)
         if self._keep_samples and tensor.is_floating_point():
             op.sample = tensor.reshape(-1)[:: tensor.numel() // SAMPLE | 1].to("cpu", torch.float32, copy=True)
-        elif self._keep_samples and not op.backward and _is_a_choice(op, inputs):
+        elif self._keep_samples and _is_a_choice(op, inputs):
             places = torch.arange(tensor.numel(), device=tensor.device) % 65521 + 1
             op.checksum = int((tensor.reshape(-1).long() * places).sum())
 
@@ -218,6 +218,8 @@ def _bytes(tensor: torch.Tensor) -> int:
 
 
 def _is_a_choice(op: Op, inputs: list[torch.Tensor]) -> bool:
+    if op.backward:  # amax and its like return no index; their gradient finds the winner by comparing
+        return op.name == "eq"
     from_reals = any(source.is_floating_point() for source in inputs)
     return not op.dtype.is_complex and (from_reals or op.name == "lift_fresh")
 

@@ -42,6 +42,8 @@ class Reading:
     silent: Fault | None = None  # finite, but far from the twin
     clear: bool = False  # the silent fault stands out from the floor
     located: bool = False  # and arithmetic, not a flipped choice, is behind it
+    jump: float = 0.0  # the error of the operator that is blamed for it
+    gap: float = 0.0  # the gradient's or a term's distance from the twin, whichever is larger
     peaks: headroom.Peaks = field(default_factory=dict)
     half_work: dict[Site, int] = field(default_factory=dict)
     work: int = 0
@@ -145,6 +147,7 @@ class Judge:
         if excess and self.mode.scales_loss and self.scale < INITIAL_SCALE:
             half, trace = self._raise_scale(step, half, trace)
             excess = self._excess(half, twin, trace, rounds_integers)
+        reading.gap = max(gap for name, gap in self._gaps(half, twin).items() if not name.startswith("the gradient of"))
         if not excess:
             return
         clear = self._above_floor(step, excess)
@@ -168,7 +171,7 @@ class Judge:
             if term in twin.terms:
                 detail = f"{term} is {half.terms.get(term, 0.0):.4g}; in fp32 it is {twin.terms[term]:.4g}"
             reading.silent = faults.from_drift(found, half, twin, max(excess.values()), detail, self.mode)
-            reading.clear = bool(clear)
+            reading.clear, reading.jump = bool(clear), max(drift.error for drift in found[:3])
             reading.located = found[0].cause in ("arithmetic", "underflow") or rounds_integers
 
     def _excess(self, half: Pass, twin: Pass, trace: Tracer, strict: bool) -> dict[str, float]:

@@ -69,12 +69,10 @@ class Training:
     def advance(self) -> Alarm | None:
         """Take one step. Only a "skip" alarm lets the training go on."""
         rig = self.rig
-        share = self.ramp.share(self.number, self.steps)
-        for group, peak in zip(self.optimizer.param_groups, self.ramp.peaks):
-            group["lr"] = peak * share
-        lr = rig.settings.lr * self.ramp.height * share
-        self.peak_lr = max(self.peak_lr, lr)
         rig.model.zero_grad(set_to_none=True)
+        self.ramp.prepare(self.optimizer, self.number, self.steps)
+        lr = rig.settings.lr * self.ramp.height * self.ramp.share(self.number, self.steps)
+        self.peak_lr = max(self.peak_lr, lr)
         starts: list[_Start] = []
         try:
             draws = self._draws()

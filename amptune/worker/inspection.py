@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import os
 import platform
 import sys
@@ -30,6 +31,7 @@ from amptune.worker.jobs import Job, Reply
 from amptune.workloads.protocol import Workload
 
 BATCHES_TRIED = 4  # an exception on all of them is a mistake in the code, not a bad sample
+SCAN_SHARE = 0.2  # of budget.minutes, at most
 MAX_CPU_RANKS = 8
 
 
@@ -63,7 +65,16 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
                 raise SpecMistake((section, "loss_weights", pattern), f"names no loss term; {suggest(pattern, terms)}")
     adaptive = bool({"betas", "eps", "alpha"} & rig.optimizer().defaults.keys())
     warmup, seconds = len(Ramp.of(rig).shape), time.monotonic() - began
-    found = scan(rig.task, spec.budget.scan_seconds, spec.seed, heartbeat) if job.scan else Scan(0, ())
+    found = (
+        scan(
+            rig.task,
+            min(spec.budget.scan_seconds, SCAN_SHARE * 60 * (spec.budget.minutes or math.inf)),
+            spec.seed,
+            heartbeat,
+        )
+        if job.scan
+        else Scan(0, ())
+    )
     own, installed = _imported()
     facts = Facts(
         machine=_machine(workload, backend),

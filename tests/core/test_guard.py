@@ -76,7 +76,6 @@ def test_a_late_overflow_is_caught_replayed_cured_and_passed(tmp_path, launcher,
 @pytest.mark.parametrize(
     ("factory", "lr", "kind", "sample"),
     [
-        ("not_precision:zero_width_box", 1e-3, "bad-sample", 431),
         ("not_precision:empty_target", 1e-3, "bad-sample", 77),
         ("tuning:clippable", 5.0, "divergence", None),
         ("not_precision:root_at_zero", 1e-3, "singular-formula", None),  # seen as a collapsing scale
@@ -200,3 +199,9 @@ def test_truncated_and_foreign_files_get_a_clear_error_and_run_nothing(tmp_path)
         with pytest.raises(amptune.AmptuneError, match=r"not a file that amptune\.Guard wrote"):
             stepfile.load(tmp_path / name, {})
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_format_1_file_still_replays(tmp_path, launcher):
+    file = FOLDER.parent / "fixtures" / "guard-format-1.pth"
+    verdict = amptune.diagnose(write_spec(tmp_path, "not_precision:zero_width_box"), replay=file, launcher=launcher)
+    assert (verdict.findings[0].kind, verdict.findings[0].sample) == ("bad-sample", 431)

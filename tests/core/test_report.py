@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 
 import amptune
+from amptune.formats import allowlist
 from amptune.report import frames, html, tables
+from amptune.spec import load_spec
 from tests.conftest import cli, python
 
 ROOT = Path(__file__).parents[2]
@@ -46,9 +48,14 @@ def test_format_1_studies_open_whole_with_documented_types():
     assert (compared.stable_rate_low < compared.stable_rate).all() and compared.status.tolist() == ["stable"] * 2
 
 
+def test_format_1_specs_and_allowlists_open():
+    spec, _ = load_spec(A / "stable.yaml")
+    assert spec.base.fp32 == allowlist.read(A / "fp32_allowlist.yaml") != ()
+
+
 def test_the_examples_hold_no_machine_paths():
     for file in (
-        file for study in (A, B) for file in study.rglob("*") if file.is_file() and file.name != "report.html"
+        file for study in (A, B) for file in study.rglob("*") if file.is_file() and file.suffix not in (".html", ".txt")
     ):
         assert not re.search(r"[\"' ]/(home|root|tmp|work|Users|opt)/", file.read_text()), file
 

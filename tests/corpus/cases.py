@@ -102,6 +102,7 @@ NOT_PRECISION = [
     Case("singular formula", "not_precision:root_at_zero", ("singular-formula",), "sqrt"),
     Case("singular formula", "not_precision:where_after_log", ("singular-formula",), "torch.log"),
     Case("rate too high", "not_precision:behind_warmup", ("divergence",), base={"lr": 3.0}),
+    Case("rate too high", "not_precision:warmup_in_the_optimizer", ("divergence",), base={"lr": 3.0}),
     Case("rate too high", "not_precision:finite_explosion", ("divergence",), base={"lr": 2.0}),
     Case("updates round away", "not_precision:half_weights_sgd", ("frozen-weights",), base={"precision": "pure-bf16"}),
     Case(
@@ -123,7 +124,7 @@ HEALTHY = [
         "bumpy loss": "outlying_targets noisy_labels",
         "converged checkpoint": "converged_regression converged_classifier",
         "own fp32 block": "own_fp32_block own_fp32_method",
-        "rounding tie": "matching_ties top_k_ties",
+        "rounding tie": "matching_ties top_k_ties hardest_pairs",
         "stock layers; state in an attribute": "stock_layers hidden_state",
     }.items()
     for function in functions.split()

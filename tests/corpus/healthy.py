@@ -169,6 +169,17 @@ def hidden_state():
     return task(Around(RunningNormaliser()), regression())
 
 
+def hardest_pairs():
+    """Ties that no index shows: amax and amin pick their winner only in the backward pass."""
+
+    def losses(model, batch):
+        points = F.normalize(model(batch[0]), dim=1)
+        distance, same = 1 - points @ points.T, batch[1][:, None] == batch[1]
+        return {"triplet": F.relu((distance * same).amax(1) - distance.masked_fill(same, 9.0).amin(1) + 0.2).mean()}
+
+    return task(mlp(16, 64, 16), classification(), losses)
+
+
 class Sequences(nn.Module):
     def __init__(self):
         super().__init__()

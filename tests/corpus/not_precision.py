@@ -61,6 +61,21 @@ def behind_warmup():
     return task(mlp(16, 64, 64, 4, act=nn.GELU), regression(), optimizer=sgd, schedule=warmup)
 
 
+class SelfWarmingSGD(torch.optim.SGD):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr, momentum=0.9)
+        self.count = 0
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["lr"] = self.defaults["lr"] * min(self.count / 4000, 1)
+        super().step()
+
+
+def warmup_in_the_optimizer():
+    return task(mlp(16, 64, 64, 4, act=nn.GELU), regression(), optimizer=SelfWarmingSGD)
+
+
 def finite_explosion():
     """Clipping keeps every number finite while the loss runs away."""
     return task(mlp(16, 64, 4, act=nn.Identity), regression(), optimizer=sgd, clip=30.0)
