@@ -16,7 +16,7 @@ test: .venv/ready
 # The contract and emulation suites again, on the oldest torch (mmdet's) and on detectron2's.
 test-frameworks: .envs/mmdet/ready .envs/detectron2/ready
 	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mmdet.py tests/core/test_emulation.py tests/core/test_regions.py
-	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2.py tests/core/test_emulation.py
+	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2.py tests/core/test_emulation.py tests/core/test_regions.py
 
 test-pretrained: .venv/extras
 	$(call PYTEST,$(BIN)) tests/pretrained
@@ -36,9 +36,7 @@ lint: .venv/ready
 
 bench: .venv/extras .envs/mmdet/ready
 	$(BIN)/python -m benchmarks.costs shapes flan-t5-small
-	.envs/mmdet/bin/python -m benchmarks.costs mask2former
-	$(BIN)/python -m benchmarks.replays
-	$(BIN)/python -m benchmarks.against_optuna shapes
+	.envs/mmdet/bin/python -m benchmarks.costs mask2former retinanet-r50
 
 bench-gpu: .venv/ready
 	$(BIN)/python -m benchmarks.gpu

@@ -68,12 +68,10 @@ class TerminalProgress(Progress):
             note += f", {Path(cause.file).name}:{cause.line}" if cause.file else ""
         else:
             note = f"{record.steps} steps" + (f", after adding {added} fp32 region{'s' * (added > 1)}" if added else "")
+        timing = "(resumed)" if resumed else f"({record.seconds:.1f} s)"
         line = Text.assemble(
             printable(f"{record.number:>4} {record.stage:<9} {settings_line(record.settings):<34} "),
             (record.outcome, OUTCOME_COLOURS[record.outcome]),
-            (
-                printable(f"  {(note.strip() + ' ').lstrip()}({'resumed' if resumed else f'{record.seconds:.1f} s'})"),
-                "dim",
-            ),
+            ("  " + printable(f"{note} {timing}").strip(), "dim"),
         )
         self._console.print(line, soft_wrap=True)

@@ -1,6 +1,6 @@
 """Private torch APIs, and those that changed between the oldest and newest supported torch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["HALF", "OperatorMode", "no_dispatch"]
 
 Key = TypeVar("Key")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 HALF = (torch.float16, torch.bfloat16)
 _BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
+_DYNAMO_TRACES_REGIONS = torch.__version__ >= "2.10"  # the oldest on which this is tested
 
 
 class OperatorMode(TorchDispatchMode):
@@ -48,8 +50,12 @@ def set_autocast_everywhere(enabled: bool, dtype: torch.dtype) -> None:
 
 
 def is_compiling() -> bool:
-    check = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-    return bool(check())
+    return _DYNAMO_TRACES_REGIONS and torch.compiler.is_compiling()
+
+
+def eager_on_old_torch(function: Function) -> Function:
+    """Make `torch.compile` step around a function that its first versions crash on."""
+    return function if _DYNAMO_TRACES_REGIONS else torch._disable_dynamo(function)
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -41,7 +41,8 @@ class Packer:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, torch.Tensor):
-            self.tensors.append(value.detach().to("cpu", copy=True).as_subclass(torch.Tensor))
+            kept = value.detach().to("cpu", copy=True)
+            self.tensors.append(kept if type(kept) is torch.Tensor else kept.as_subclass(torch.Tensor))
             return {"tensor": len(self.tensors) - 1}
         if isinstance(value, bytes):
             return {"bytes": value.hex()}

@@ -117,6 +117,7 @@ class _Fp32Call:
         self.body_only = region.body_only
         self.keep = keep  # leading arguments that are left alone
 
+    @compat.eager_on_old_torch
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         upcast = Upcast()
         args = (*args[: self.keep], *upcast(args[self.keep :]))

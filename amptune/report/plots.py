@@ -20,6 +20,7 @@ _MARKS = {
     "stable": (GREEN, "circle"),
     "diverged": (RED, "x"),
     "not-learning": (AMBER, "triangle-down"),
+    "past the edge": (AMBER, "triangle-up"),
     "rank-fault": (RED, "diamond"),
     "out-of-memory": (PURPLE, "square"),
     "hang": (PURPLE, "hourglass"),
@@ -64,10 +65,18 @@ def trial_map(study: Study) -> Plot:
             x=x, y=y, name=name, mode="markers", marker=marker, hovertext=list(map(escape, notes)), hoverinfo="text"
         )
 
+    def verdict(record: TrialRecord) -> str:
+        """Repair trials end before there is a reference to learn against; the edge has judged them since."""
+        edge = study.result.edge if study.result else None
+        config = study.result.config if study.result else None
+        alike = config is not None and record.settings.loss_weights == config.loss_weights
+        past_edge = edge is not None and alike and record.settings.lr >= edge.diverged
+        return "past the edge" if record.stable and record.stage == "repair" and past_edge else record.outcome
+
     traces = [
         scatter(outcome, records, color=colour, symbol=symbol, size=11, opacity=0.8)
         for outcome, (colour, symbol) in _MARKS.items()
-        if (records := [record for record in study.trials if record.outcome == outcome])
+        if (records := [record for record in study.trials if verdict(record) == outcome])
     ]
     if study.winner is not None:
         traces.append(scatter("chosen", [study.winner], color=BLUE, symbol="circle-open", size=22, line={"width": 2}))

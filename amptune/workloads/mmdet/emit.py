@@ -34,8 +34,9 @@ def render(source: str, original: Config, edited: Config, hook: dict[str, Any], 
             f"from mmengine.config import read_base\n\nwith read_base():\n    from {module} import *  # noqa: F403\n"
         )
     else:
-        text += remark("Python cannot import the path to your config, so a copy of it follows.")
-        text += "".join(f"{key} = {literal(value)}\n" for key, value in old.items())
+        text += remark("Python cannot import the path to your config, so this is an edited copy of it.")
+        text += "".join(f"{key} = {literal(value)}\n" for key, value in new.items())
+        old = new
     for key in new:
         if old.get(key, _ABSENT) != new[key]:
             text += "\n" + remark(_WHY.get(key, "From overrides"))
