@@ -66,7 +66,9 @@ def init(
     from amptune.tuning.starter import write_starter
 
     with _exit_statuses():
-        written = write_example(out) if config is None else write_starter(config, out, setup)
+        written, problem = (write_example(out), None) if config is None else write_starter(config, out, setup)
+        if problem is not None:
+            print(printable(f"warning: before you search, mend this or set workload.setup: {problem}"), file=sys.stderr)
         print(printable(f"wrote {written}\nnext: amptune search {written}"))
 
 

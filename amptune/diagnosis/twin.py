@@ -157,7 +157,7 @@ class Judge:
         found = drifts(trace, self._twin_with_trace(step, self.scale)[1], half_dtype(self.mode))
         name = max(clear or excess, key=lambda name: (name == "the gradient", excess[name]))
         if name.startswith("the gradient of"):
-            found = [drift for drift in found if drift.cause == "underflow"]
+            found = [drift for drift in found if drift.cause == "underflow" and drift.twin_peak > FAINTEST * self.scale]
         # A matching or a top-k that flips between near-equal scores trains just as well, and explains any
         # distance from the twin. Beside one, only a region that removes the distance proves a fault.
         if any(drift.cause == "tie" for drift in found) and not rounds_integers:

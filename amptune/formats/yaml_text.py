@@ -124,6 +124,7 @@ def _decode(raw: bytes, name: str) -> str:
             continue
         text = re.sub(r"\r\n?", "\n", text)
         text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)  # pasted from a web page
+        text = text.replace(":\xa0", ": ")
         return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
     raise AmptuneError(f"{name} is not text in a known encoding: save it as UTF-8")
 

@@ -8,16 +8,18 @@ from pydantic import ValidationError
 from amptune.errors import AmptuneError
 from amptune.formats.files import comment, relative, write_new
 from amptune.formats.yaml_text import inline
-from amptune.spec import Spec, WorkloadSpec
+from amptune.spec import Settings, Spec, WorkloadSpec
 from amptune.spec.loading import with_paths
-from amptune.study.records import Facts
 from amptune.tuning.api import inspect, scratch_folder, supervising
+from amptune.worker.jobs import Job
 from amptune.workloads.kinds import guess_kind, override_hints
 
 RATE_RANGE = (1 / 100, 2)  # times the config's rate
 
 
-def write_starter(config: str, folder: Path, setup: str | None) -> Path:
+def write_starter(config: str, folder: Path, setup: str | None) -> tuple[Path, str | None]:
+    """Returns the file, and what kept the workload from taking a step, if anything did."""
+
     def absolute(key: str, given: str) -> str:
         path = Path(os.path.expanduser(given))  # noqa: PTH111
         if not path.is_file():
@@ -31,18 +33,26 @@ def write_starter(config: str, folder: Path, setup: str | None) -> Path:
     source = Path(str(workload.config))
     spec = Spec(workload=workload.model_copy(update={"kind": guess_kind(source)}))
     with scratch_folder(spec) as scratch, supervising(spec) as supervisor:
-        facts = inspect(spec, None, supervisor, scratch, scan=False)
+        reply = supervisor.run(Job(kind="read", spec=spec), scratch)
+        if reply.base is None:
+            raise AmptuneError(reply.error)
+        try:
+            terms, problem = inspect(spec, None, supervisor, scratch, scan=False).terms, None
+        except AmptuneError as error:  # the data or the weights may be elsewhere, or need a setup function
+            terms, problem = (), str(error)
     seen_from_there = with_paths(spec.workload, lambda _, path: relative(Path(path), folder))
-    return write_new(folder / "base.yaml", _render(source, seen_from_there, facts))
+    return write_new(folder / "base.yaml", _render(source, seen_from_there, reply.base, terms)), problem
 
 
-def _render(source: Path, workload: WorkloadSpec, facts: Facts) -> str:
-    base = facts.base
+def _render(source: Path, workload: WorkloadSpec, base: Settings, terms: tuple[str, ...]) -> str:
     precision = base.precision if base.mode.half else "fp16"
     precisions = list(dict.fromkeys([precision, "fp16", "bf16", "fp32"]))
     low, high = (float(f"{base.lr * factor:.3g}") for factor in RATE_RANGE)
-    terms = list(dict.fromkeys(term.rpartition(".")[2] for term in facts.terms))
-    weights = "".join(comment(f"  {inline('*' + term)}: {{low: 0.25, high: 2}}", "  ") for term in terms)
+    endings = dict.fromkeys(term.rpartition(".")[2] for term in terms or ["loss_cls"])
+    known = (
+        "The loss terms are " + ", ".join(terms) if terms else "The loss terms are not known: no step could be taken"
+    )
+    weights = "".join(comment(f"  {inline('*' + term)}: {{low: 0.25, high: 2}}", "  ") for term in endings)
     overrides = "".join(comment(f"  {hint}", "  ") for hint in override_hints(workload.kind, source))
     return f"""\
 # Run `amptune search base.yaml`. Paths are relative to this file.
@@ -64,7 +74,7 @@ space:   # what may change; an axis left out keeps its base value
   lr: {inline({"low": low, "high": high})}   # moves only if the base rate fails
   # batch_size: {inline([base.batch_size, 2 * base.batch_size])}
   # gpus: [1, 2]
-{comment("The loss terms are " + ", ".join(facts.terms), "  ")}\
+{comment(known, "  ")}\
   # loss_weights:
 {weights}\
   # overrides:

@@ -1,1 +1,1 @@
-"""The child process: takes one job (inspect, trial, emit, verify) and leaves its reply in a folder."""
+"""The child process: takes one job (read, inspect, trial, emit, verify) and leaves its reply in a folder."""

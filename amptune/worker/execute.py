@@ -75,6 +75,8 @@ def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Ca
     if job.ranks > 1 or (gpus > 1 and job.kind in ("inspect", "trial")):  # the user's code may call collectives
         ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend)
     workload = open_workload(job.spec.workload, backend.device)
+    if job.kind == "read":
+        return Reply(base=workload.complete(job.spec.base))
     if job.kind == "inspect":
         return inspect_workload(workload, job, backend, heartbeat)
     if job.kind == "trial":

@@ -15,7 +15,7 @@ WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", 
 
 
 class Job(Record):
-    kind: Literal["inspect", "trial", "emit", "verify"]
+    kind: Literal["read", "inspect", "trial", "emit", "verify"]
     spec: Spec
     facts: Facts | None = None
     plan: Plan | None = None
@@ -29,6 +29,7 @@ class Job(Record):
 class Reply(Record):
     error: str | None = None  # the user's mistake or ours; either stops the search
     key: tuple[str, ...] = ()  # the spec key that the error is about
+    base: Settings | None = None
     facts: Facts | None = None
     modules: tuple[str, ...] = ()  # installed packages that the workload imports
     record: TrialRecord | None = None

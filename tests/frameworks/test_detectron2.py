@@ -118,3 +118,9 @@ def test_the_guard_catches_a_bad_sample_deep_in_an_epoch(tmp_path, launcher):
     assert len(train(**{"MODEL.WEIGHTS": str(saved)}).losses) == 20
     DatasetCatalog.remove("own")
     MetadataCatalog.remove("own")
+
+
+def test_init_without_the_dataset_still_writes_the_spec(tmp_path):
+    done = cli("init", config("mask-rcnn", tmp_path).name, cwd=tmp_path)
+    assert done.returncode == 0 and "'own' is not registered" in done.stderr
+    assert yaml.safe_load((tmp_path / "base.yaml").read_text())["base"]["lr"] == 0.0025

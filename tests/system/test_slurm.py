@@ -27,14 +27,16 @@ def start(folder, env, **slurm):
 
 def test_a_two_rank_search_survives_a_cancelled_job(tmp_path, env):
     with start(tmp_path, env) as search:
-        cluster.wait_for((tmp_path / "a study/trials/0001/beat-1").exists, 300)  # its second rank is up
-        cancelled = cluster.wait_for(lambda: cluster.ask(env, "squeue", "-h", "-t", "R", "-o", "%i %C"))
-        cluster.ask(env, "scancel", cancelled.split()[0])
+
+        def two_rank_job():
+            running = cluster.ask(env, "squeue", "-h", "-t", "R", "-o", "%i %C").split()
+            return running[1:] == ["2"] and running[0]
+
+        cancelled = cluster.wait_for(two_rank_job, 300)
+        cluster.ask(env, "scancel", cancelled)
         output, errors = search.communicate()
     assert search.returncode == 0, errors
-    assert cancelled.split()[1] == "2" and "CANCELLED" in cluster.ask(
-        env, "scontrol", "show", "job", cancelled.split()[0]
-    )
+    assert "CANCELLED" in cluster.ask(env, "scontrol", "show", "job", cancelled)
     assert json.loads(output)["tested"]["ranks"] == 2
     assert set(amptune.trials(tmp_path / "a study").outcome) == {"stable"}
 

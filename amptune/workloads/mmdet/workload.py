@@ -12,6 +12,7 @@ import mmdet
 import mmengine
 import torch
 from mmengine.config import Config
+from mmengine.hub import get_config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 
@@ -34,11 +35,7 @@ class MMDetWorkload(Workload):
     @cached_property
     def _original(self) -> Config:
         source = str(self.spec.config)
-        if "::" in source:
-            package, _, name = source.partition("::")
-            cfg = mmengine.hub.get_config(f"{package}::{name}")
-        else:
-            cfg = Config.fromfile(source)
+        cfg = get_config(source) if "::" in source else Config.fromfile(source)
         init_default_scope(cfg.get("default_scope") or "mmdet")
         if self.device.type != "cuda":
             kernels.refuse_as_cuda_does()
