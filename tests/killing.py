@@ -12,6 +12,11 @@ import optuna
 from tests.corpus.cases import write_spec
 
 
+def interruptible():
+    """Run before a child starts: a shell's background jobs, and so their children, ignore Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def finished_trials(study):
     return {file.parent.name: file.read_text() for file in Path(study).glob("trials/*/trial.json")}
 
@@ -44,7 +49,7 @@ def kill_until_done(folder, rng, signals, any_moment=False):
     kept, kills = {}, 0
     for number in signals:
         with subprocess.Popen(
-            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible
         ) as search:
             if any_moment and rng.random() < 0.2:
                 search.stderr.readline()  # during start-up

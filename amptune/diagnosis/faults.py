@@ -75,6 +75,8 @@ def from_drift(found: list[Drift], half: Pass, twin: Pass, error: float, detail:
         smallest = torch.finfo(half_dtype(mode)).tiny
         what = "gradients" if first.op.backward else "values"
         message = f"{what} of at most {first.twin_peak:.3g} are too small for {name} (under {smallest:.3g})"
+        if first.twin_peak > smallest:  # a saturated activation, whose slope rounds to 0
+            message = f"{what} of up to {first.twin_peak:.3g} become 0 in {name}"
         message += " at the highest loss scale that works" if first.op.backward and mode.scales_loss else ""
     elif lost := next((op for op in near if op.lost_integers), None):
         kind, blamed = "lost-mantissa", lost

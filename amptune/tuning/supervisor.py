@@ -121,13 +121,13 @@ def _joined(replies: list[Reply]) -> Reply:
 
 
 def _died(job: Job, folder: Path, rank: int, status: int) -> Reply:
+    if status == jobs.CANNOT_WRITE:
+        return Reply(error=f"cannot write to {folder}: is the disk full? Make room, and run the command again")
     how = f"exited with status {status}"
     with suppress(ValueError):
         how = f"was killed by {signal.Signals(-status).name}"
     if job.plan is None or job.kind != "trial":
         return Reply(error=f"the workload's process {how}:\n{_read(jobs.log_file(folder, rank))[-1500:]}".strip())
-    # A full disk ends a worker too, and must not be taken for its verdict.
-    study_folder.save(folder / jobs.JOB, job)
     if (folder / jobs.PROVISIONAL).exists():
         return Reply(record=study_folder.load(folder / jobs.PROVISIONAL, TrialRecord))
     steps = study_folder.read_steps(folder)

@@ -37,6 +37,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def execute(folder: Path, rank: int, threads: int, local_rank: int | None = None) -> None:
+    try:
+        _execute(folder, rank, threads, local_rank)
+    except (AmptuneError, OSError):  # a full disk must not be taken for the trial's verdict
+        os._exit(jobs.CANNOT_WRITE)
+
+
+def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> None:
     log = os.open(jobs.log_file(folder, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -54,7 +61,8 @@ def execute(folder: Path, rank: int, threads: int, local_rank: int | None = None
     except AmptuneError as error:
         reply = Reply(error=str(error))
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
+        with suppress(OSError):
+            traceback.print_exc()
         reply = _reply_to(error, job)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):

@@ -10,6 +10,7 @@ from amptune.study.records import Check, Facts, Record, TrialRecord
 JOB = "job.json"
 PROVISIONAL = "provisional.json"
 RENDEZVOUS = "rendezvous"
+CANNOT_WRITE = 174  # the exit status of a worker that could not leave its reply
 # Trials trace eagerly, and asking whether there is a GPU must not spoil a later fork.
 WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONHASHSEED": "0"}
 

@@ -230,7 +230,7 @@ class Gain(nn.Module):
         self.start, self.log_gain, self.norm = start, nn.Parameter(torch.zeros(())), nn.LayerNorm(16)
 
     def forward(self, x):
-        return self.norm(torch.tanh(8 * x) * (self.start * self.log_gain.exp()).to(x.dtype))
+        return self.norm(torch.sin(x + 1) * (self.start * self.log_gain.exp()).to(x.dtype))
 
 
 def creeping(start=6000.0, pull=1.0):

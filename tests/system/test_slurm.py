@@ -9,6 +9,7 @@ import amptune
 from amptune.spec import Slurm
 from amptune.tuning.slurm import SlurmLauncher
 from tests.corpus.cases import write_spec
+from tests.killing import interruptible
 from tests.system import cluster
 
 
@@ -22,7 +23,9 @@ def start(folder, env, **slurm):
     options = {"gpus_per_node": 0, "cpus_per_task": 1, **slurm}
     spec = write_spec(folder, "tuning:plain", base={"gpus": 2}, budget={"steps": 3, "scan_seconds": 0.2}, slurm=options)
     command = [sys.executable, "-m", "amptune", "search", spec, "--out", folder / "a study", "--json"]
-    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible
+    )
 
 
 def test_a_two_rank_search_survives_a_cancelled_job(tmp_path, env):
