@@ -54,9 +54,9 @@ class Examination:
         self.judge = Judge(self.replayer)
         self.curer = Curer(self.judge)
         self.survey = Survey(self.judge, self.curer, plan.cure)
-        draws = data.random_draws(len(rig.task.dataset), rig.settings.batch_per_gpu, plan.seed)
-        self.ordinary = list(itertools.islice(draws, ORDINARY_PROBES))
-        self.hardest = data.hard_draws(hard, draws)
+        # Ranks run no twins, so their fixed batches are only a last check, and must fit whatever fp32 needs.
+        self.twin_batch = rig.settings.batch_per_gpu if plan.ranks == 1 else min(rig.settings.batch_per_gpu, 2)
+        self.ordinary, self.hardest = self._draws(self.twin_batch)
         self.start = rig.moment()
         self.training: Training | None = None
         self.warnings: list[Finding] = []
@@ -67,7 +67,7 @@ class Examination:
         """`saved` are steps from the guard, which the allowlist must cover too."""
         try:
             try:
-                self._examine(saved)
+                self._examine_within_memory(saved)
             except TwinFails as failure:
                 raise self._fp32_fails(failure.step) from None
         except Ended as end:
@@ -83,6 +83,29 @@ class Examination:
                 raise
             return self._record("out-of-memory", [self._too_large(f"runs out of memory ({error!s:.120})")])
         return self._record("stable")
+
+    def _draws(self, batch_size: int) -> tuple[list[data.Draw], list[data.Draw]]:
+        draws = data.random_draws(len(self.rig.task.dataset), batch_size, self.plan.seed)
+        return list(itertools.islice(draws, ORDINARY_PROBES)), data.hard_draws(self.hard, draws)
+
+    def _examine_within_memory(self, saved: Sequence[Step]) -> None:
+        """That only fp32 runs out of memory says nothing against half precision: take smaller twins."""
+        rig = self.rig
+        while True:
+            try:
+                return self._examine(saved)
+            except Exception as error:
+                only_the_twin = rig.mode.half and rig.last_mode == FP32 and self.plan.ranks == 1
+                if not (only_the_twin and footprint.is_out_of_memory(error)):
+                    raise
+            if self.twin_batch == 1 or saved:
+                message = "no twin could be had: fp32 runs out of memory"
+                raise Ended("untested", Finding(kind="untested", message=message, advice="use smaller samples"))
+            self.twin_batch //= 2
+            self.ordinary, self.hardest = self._draws(self.twin_batch)
+            message = f"fp32 ran out of memory, so twins were taken on batches of {self.twin_batch}"
+            advice = "a fault that needs a larger batch can be missed: run with amptune.Guard"
+            self.warnings = [Finding(kind="small-twins", severity="warning", message=message, advice=advice)]
 
     def _examine(self, saved: Sequence[Step]) -> None:
         rig, plan = self.rig, self.plan
@@ -125,10 +148,10 @@ class Examination:
 
     def _measure(self) -> None:
         self.rig.restore(self.start)
-        crowds = (
-            min(sum(group.crowd for group in self.hard), 2) if self.plan.stage != "confirm" or self.curer.added else 0
-        )
-        size = footprint.measure(self.rig, self.start, [self.ordinary[0], *self.hardest[:crowds]])
+        ordinary, hardest = self._draws(self.rig.settings.batch_per_gpu)
+        known_to_fit = self.plan.stage == "confirm" and not self.curer.added
+        crowds = 0 if known_to_fit else min(sum(group.crowd for group in self.hard), 2)
+        size = footprint.measure(self.rig, self.start, [ordinary[0], *hardest[:crowds]])
         self.measured.update(half_share=size.half_share, peak_memory_gb=size.memory_gb)
         self.measured.setdefault("base_half_share", size.half_share)
         if self.plan.memory_gb and size.memory_gb and size.memory_gb > self.plan.memory_gb:
@@ -184,9 +207,7 @@ class Examination:
     def _level(self) -> LossLevel:
         """The losses at the start, on batches that are the same in every trial."""
         task, held_out = self.rig.task, self.rig.task.validation is not None
-        draws = data.random_draws(
-            len(task.validation if held_out else task.dataset), self.rig.settings.batch_per_gpu, 0, held_out
-        )
+        draws = data.random_draws(len(task.validation if held_out else task.dataset), self.twin_batch, 0, held_out)
         fixed = list(itertools.islice(draws, FIXED_BATCHES))
         try:
             level = LossLevel(self.rig, fixed)
@@ -281,7 +302,7 @@ class Examination:
         readings = self.survey.clear(self._probes(trained))
         swept = []
         if plan.sweep_seconds and "samples_swept" not in self.measured:
-            sweep = Sweep(self.replayer, plan.sweep_seconds, plan.seed)
+            sweep = Sweep(self.replayer, plan.sweep_seconds, plan.seed, self.twin_batch)
             for step in sweep.suspects(trained, max(self.judge.scale / 16, min(self.judge.scale, 1.0))):
                 swept += self.survey.clear([step], silent=False)
             self.measured["samples_swept"] = sweep.covered

@@ -42,12 +42,12 @@ class _Sentinel(OperatorMode):
 
 
 class Sweep:
-    def __init__(self, replayer: Replayer, seconds: float, seed: int) -> None:
+    def __init__(self, replayer: Replayer, seconds: float, seed: int, batch_size: int) -> None:
         self.replayer, self.seconds_left = replayer, seconds
         rig = replayer.rig
         self._order = list(range(len(rig.task.dataset)))
         random.Random(seed).shuffle(self._order)
-        self._batch_size = rig.settings.batch_per_gpu
+        self._batch_size = batch_size
         self._position = 0
         self._probed: list[object] = []
         self._terms: frozenset[str] | None = None

@@ -53,6 +53,7 @@ class Rig:
         self.parameters = dict(self.model.named_parameters())
         self.carried = Carried(self.model)
         self.forward_passes = 0
+        self.last_mode = self.mode  # of the latest forward pass
 
     def load(self, draw: Draw) -> Any:
         self.heartbeat()
@@ -60,7 +61,7 @@ class Rig:
 
     def forward(self, batch: Any, mode: Mode, training: bool = True) -> Terms:
         """The unweighted loss terms. The caller holds `backend.arithmetic(mode)`."""
-        self.forward_passes += 1
+        self.forward_passes, self.last_mode = self.forward_passes + 1, mode
         self.heartbeat()
         if mode.half_weights or not self.backend.emulated:
             batch = place(batch, self.backend.device, half_dtype(mode if mode.half_weights else FP32))

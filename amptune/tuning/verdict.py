@@ -12,7 +12,7 @@ _WIDEN = {
     "divergence": "lower space.lr.low, or let loss weights or clipping change",
     "not-learning": "widen space.lr",
     "out-of-memory": "add smaller values to space.batch_size, or more to space.gpus",
-    "untested": "add a count that this machine can run to space.gpus",
+    "untested": "see the finding, or add a count that this machine can run to space.gpus",
     **dict.fromkeys(
         ("sampler", "unused-parameters", "rank-mismatch", "hang"),
         "mend the fault, or add other values to space.gpus or space.overrides",

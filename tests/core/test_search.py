@@ -69,6 +69,16 @@ def test_c_half_weights_with_adam_become_amp_with_a_batch_that_fits(search, tmp_
     assert amptune.trials(tmp_path / "study").batch_size.max() == 32  # 64 was ruled out untried
 
 
+def test_fp32_running_out_of_memory_proves_nothing(search):
+    result = search("tuning:fits_only_in_half", budget=QUICK)
+    assert (result.status, result.config) == ("stable", result.base)
+    assert [(f.kind, f.severity) for f in result.findings] == [("small-twins", "warning")]
+
+
+def test_without_any_fp32_reference_there_is_no_verdict(search):
+    assert search("tuning:fits_only_in_half", base={"overrides": {"most": 100}}, budget=QUICK).status == "inconclusive"
+
+
 def test_d_rate_and_weight_both_move_and_every_term_learns(search, tmp_path):
     space = {"lr": {"low": 0.005, "high": 0.2}, "loss_weights": {"*rec": {"low": 0.01, "high": 1}}}
     result = search("tuning:text_spotter", base={"lr": 0.2, "batch_size": 8}, space=space, budget={"trials": 12})

@@ -117,6 +117,18 @@ def classifier():
     return task(mlp(16, 64, 64, 4), classification(), lambda m, b: {"ce": F.cross_entropy(m(b[0]), b[1])})
 
 
+def fits_only_in_half(most=1024):
+    """Stands in for a GPU with room for `most` bytes of activations."""
+
+    def losses(model, batch):
+        hidden = model[:2](batch[0])
+        if hidden.nbytes > most:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return {"mse": F.mse_loss(model[2](hidden), batch[1])}
+
+    return task(mlp(16, 32, 4), regression(), losses)
+
+
 def misbehaving(how=None):
     """A process that goes wrong on its twelfth forward pass, for reasons that are not numerical."""
     calls = iter(range(10**9))
