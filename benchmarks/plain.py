@@ -1,6 +1,7 @@
 """The textbook AMP loop that benchmarks hold amptune against. None of its health checks run here."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -46,7 +47,13 @@ def losses(
 
 
 def run(rig: Rig, steps: int, seed: int = 0) -> list[float]:
+    """The losses, up to the first that is not finite."""
     try:
-        return list(itertools.islice(losses(rig, seed), steps))
+        values = []
+        for value in itertools.islice(losses(rig, seed), steps):
+            values.append(value)
+            if not math.isfinite(value):
+                break
+        return values
     finally:
         regions.remove(rig.model)

@@ -113,7 +113,7 @@ def _suspects(*ops: Op) -> tuple[Site, ...]:
 def _effect(half: Pass, twin: Pass) -> tuple[str | None, str]:
     """The loss term that suffers most, and a clause that says how."""
     if half.error is not None or (half.bad_buffer is not None and half.bad_term is None):
-        return None, f"so {half.symptom()}"
+        return None, f"and then {half.symptom()}"
     gaps = {name: term_gap(half.terms.get(name, 0.0), value) for name, value in twin.terms.items()}
     term = max(gaps, key=lambda name: gaps[name], default=None)
     if term is None or gaps[term] < 0.02:

@@ -45,7 +45,7 @@ class EmulatedScaler:
             return
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         for grad in grads:
-            grad.mul_(1 / self.get_scale())
+            grad.div_(self.get_scale())
         self._overflowed = first_nonfinite(dict(enumerate(grads))) is not None
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
