@@ -10,6 +10,7 @@ import torch
 from amptune.diagnosis import causes
 from amptune.diagnosis.cure import Curer, Witness
 from amptune.diagnosis.headroom import LIMIT, TREND_BELOW, Outlook
+from amptune.diagnosis.inquest import Ended, Inquest
 from amptune.diagnosis.replay import Replayer
 from amptune.diagnosis.survey import Survey, TwinFails, Uncured
 from amptune.diagnosis.sweep import Sweep
@@ -30,11 +31,6 @@ ORDINARY_PROBES = 4
 FIXED_BATCHES = 4  # on which learning is judged
 MAX_RESTARTS = 4  # after a fault that only showed in training
 SKIPS_PROBED = 3
-
-
-class Ended(Exception):
-    def __init__(self, outcome: Outcome, *findings: Finding) -> None:
-        self.outcome, self.findings = outcome, findings
 
 
 @dataclass
@@ -58,6 +54,7 @@ class Examination:
         self.twin_batch = rig.settings.batch_per_gpu if plan.ranks == 1 else min(rig.settings.batch_per_gpu, 2)
         self.ordinary, self.hardest = self._draws(self.twin_batch)
         self.start = rig.moment()
+        self.inquest = Inquest(self.survey, self.start)
         self.training: Training | None = None
         self.warnings: list[Finding] = []
         self.headroom_warning: Finding | None = None
@@ -69,7 +66,8 @@ class Examination:
             try:
                 self._examine_within_memory(saved)
             except TwinFails as failure:
-                raise self._fp32_fails(failure.step) from None
+                peak_lr = self.training.peak_lr if self.training else 0.0
+                raise self.inquest.fp32_fails(failure.step, self.ordinary, peak_lr) from None
         except Ended as end:
             return self._record(end.outcome, end.findings)
         except Uncured:
@@ -144,7 +142,8 @@ class Examination:
                 raise Ended("diverged", finding)
             self.warnings.append(finding.model_copy(update={"severity": "warning"}))
         else:
-            self.survey.clear([saved])
+            self.survey.clear([saved], silent=False)
+            self.survey.clear([replace(saved, same_dropout=True)])
 
     def _measure(self) -> None:
         self.rig.restore(self.start)
@@ -164,7 +163,7 @@ class Examination:
         return Finding(kind="out-of-memory", message=message, advice="add smaller values to space.batch_size")
 
     def _probes(self, moment: Step) -> list[Step]:
-        return [replace(moment, draw=draw) for draw in (*self.ordinary, *self.hardest)]
+        return [replace(moment, draw=draw, same_dropout=True) for draw in (*self.ordinary, *self.hardest)]
 
     def _train(self) -> bool:
         """False if a fault was cured on the way, so that the training must start again."""
@@ -181,15 +180,16 @@ class Examination:
         while not training.finished:
             alarm = training.advance()
             if alarm is not None and alarm.kind != "skip":
-                self._explain(alarm, training)
+                self.inquest.explain(alarm, training, self._provisionally)
                 return False
             if alarm is not None and plan.probe and (skips := skips + 1) <= SKIPS_PROBED:
                 now, before = rig.moment(), self.curer.added
-                self._probe_alarm(alarm, training)
+                self.inquest.probe(alarm, training)
                 if self.curer.added != before:
                     return False
                 rig.restore(now)
         frozen = causes.frozen_weights(rig, health.unmoved(rig, training.optimizer, self.start.weights))
+        training.optimizer.state.clear()  # twice the model under Adam, and no probe needs it
         after = health.fixed_losses(rig, level.draws)
         if risen := level.risen(now=after):
             alarm = Alarm("explosion", risen[0], plan.steps, term=risen[1])
@@ -225,72 +225,6 @@ class Examination:
                 raise TwinFails(step)
         self.rig.restore(self.start)
         return LossLevel(self.rig, fixed)
-
-    def _explain(self, alarm: Alarm, training: Training) -> None:
-        """Return if a region cured the alarm's cause; otherwise end the trial with it."""
-        rig = self.rig
-        if isinstance(alarm.error, AmptuneError | SampleError) or footprint.is_out_of_memory(alarm.error):
-            raise alarm.error  # type: ignore[misc]
-        diverged = causes.divergence(alarm, training.peak_lr)
-        if training.ranks is not None:  # replays would leave the other ranks' collectives unanswered
-            located = self.replayer.sites.of_error(alarm.error).describe() if alarm.error else {}
-            finding = diverged.model_copy(update={"rank": training.ranks.rank, **located})
-            if alarm.error is not None:
-                message = f"at step {alarm.number} rank {training.ranks.rank} raises {alarm.message:.300}"
-                raise Ended("crash", finding.model_copy(update={"kind": "crash", "message": message, "advice": ""}))
-            raise Ended("diverged", finding)
-        if alarm.kind == "state" and rig.mode.half_weights:
-            raise Ended("diverged", causes.broken_optimizer(rig, training.optimizer, alarm))
-        if alarm.kind in ("state", "explosion") or not alarm.steps:
-            if alarm.error is not None:
-                raise alarm.error
-            raise Ended("diverged", diverged)
-        self.reporter.provisional(self._record("diverged", [diverged]))
-        before = self.curer.added
-        self._probe_alarm(alarm, training)
-        self.reporter.provisional(None)
-        if self.curer.added == before:  # the step passes when it is replayed
-            if alarm.error is not None:
-                raise Ended("crash", self._crash(alarm))
-            raise Ended("diverged", diverged)
-
-    def _probe_alarm(self, alarm: Alarm, training: Training) -> None:
-        """A run that is blowing up overflows fp16 before fp32; an allowlist must not hide that."""
-        self.rig.restore(alarm.steps[0])
-        if alarm.number and (risen := training.level.risen()):
-            if alarm.kind == "skip":
-                return
-            if self._fails_untrained(alarm.steps[0]):
-                raise TwinFails(alarm.steps[0])
-            named = replace(alarm, term=alarm.term or risen[1] or None)
-            raise Ended("diverged", causes.divergence(named, training.peak_lr, f"; {risen[0]}"))
-        self.survey.clear(alarm.steps, silent=False)
-
-    def _fails_untrained(self, step: Step) -> bool:
-        return step.draw is not None and not self.replayer.run(replace(self.start, draw=step.draw), FP32).ok
-
-    def _fp32_fails(self, step: Step) -> Ended:
-        """What fails from the first weights on is the workload's fault; what fails later may be the rate's."""
-        untrained = self._fails_untrained(step)
-        subject = replace(self.start, draw=step.draw, number=step.number) if untrained else step
-        finding = causes.workload_fault(self.replayer, subject, self.ordinary)
-        if finding is None:
-            finding = Finding(kind="crash", message="a step failed in fp32, and passed when it was replayed")
-            return Ended("crash", finding)
-        replayed = self.judge.twin(subject)
-        if untrained or step.draw is None or replayed.forward_ok:
-            return Ended("diverged", finding)
-        lr = self.training.peak_lr if self.training else 0.0
-        message = f"at step {step.number}, with the learning rate at {lr:.3g}: {finding.message}"
-        update = {"kind": "divergence", "message": message, "advice": "lower the learning rate, or guard this line"}
-        return Ended("diverged", finding.model_copy(update=update))
-
-    def _crash(self, alarm: Alarm) -> Finding:
-        assert alarm.error is not None
-        place = self.replayer.sites.of_error(alarm.error).describe()
-        return Finding(
-            kind="crash", message=f"step {alarm.number} raises {alarm.message:.300}", step=alarm.number, **place
-        )
 
     def _probe_trained(self) -> bool:
         """Look for trouble again in the trained weights. False if that added a region."""
@@ -332,6 +266,9 @@ class Examination:
             if self.curer.try_cure(Witness(worst.step, ceiling=ceiling)):
                 return
         self.headroom_warning = outlook.warning()
+
+    def _provisionally(self, finding: Finding | None) -> None:
+        self.reporter.provisional(self._record("diverged", [finding]) if finding else None)
 
     def _record(self, outcome: Outcome, findings: Sequence[Finding] = ()) -> TrialRecord:
         rig, plan, added = self.rig, self.plan, self.curer.added

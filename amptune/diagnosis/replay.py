@@ -14,6 +14,8 @@ from amptune.errors import AmptuneError
 from amptune.formats.modes import Mode
 from amptune.precision.backend import half_dtype
 from amptune.precision.compat import HALF, OperatorMode, first_nonfinite
+from amptune.precision.dropout import SameDropout
+from amptune.precision.state import FiniteBuffers
 from amptune.trial.footprint import is_out_of_memory
 from amptune.trial.rig import Rig, Step, Weights
 
@@ -60,7 +62,7 @@ class Replayer:
     def __init__(self, rig: Rig) -> None:
         self.rig = rig
         self.sites = Sites(rig.model)
-        self._buffers = [n for n, b in rig.model.named_buffers() if b.is_floating_point() and b.isfinite().all()]
+        self._buffers = FiniteBuffers(rig.model)
 
     def tracer(self, keep_samples: bool = False) -> Tracer:
         return Tracer(self.sites, keep_samples)
@@ -78,6 +80,8 @@ class Replayer:
                 rig.model.eval()
                 stack.enter_context(torch.no_grad())
             stack.enter_context(rig.backend.arithmetic(mode))
+            if step.same_dropout and not rig.backend.emulated:
+                stack.enter_context(SameDropout())
             if watch is not None:
                 stack.enter_context(watch)
             try:
@@ -97,7 +101,7 @@ class Replayer:
         grads = {name: p.grad for name, p in rig.parameters.items() if p.grad is not None}
         result.terms = {name: term.item() for name, term in terms.items()}
         result.grads = {name: _sketch(grad) / scale for name, grad in grads.items()}
-        result.bad_buffer = first_nonfinite({name: rig.model.get_buffer(name) for name in self._buffers})
+        result.bad_buffer = first_nonfinite(self._buffers.now())
         if result.trace is not None and not result.ok:
             writers = (result.trace.writer(tensor) for tensor in (*terms.values(), *grads.values()))
             result.origin = next((op.origin for op in writers if op is not None and op.origin), None)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from amptune.diagnosis.sites import NOWHERE, Site, Sites
-from amptune.precision.compat import HALF, OperatorMode, no_dispatch, operator_name, tensors_in
+from amptune.precision.compat import HALF, OperatorMode, no_dispatch, operator_name, result_aliases, tensors_in
 from amptune.precision.meter import flops
 
 SAMPLE = 1024  # values kept of each result, to compare with the twin's
@@ -99,8 +99,8 @@ class Tracer(OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator_name(func)
-        aliases = [value.alias_info for value in func._schema.returns if value.alias_info]
-        if name in _ALIASES or (aliases and not aliases[0].is_write and name != "lift_fresh"):
+        aliases = result_aliases(func)
+        if name in _ALIASES or (aliases == "view" and name != "lift_fresh"):
             return func(*args, **kwargs)
         site, backward = self._where()
         inputs = [t for t in tensors_in((*args, *kwargs.values())) if _storage(t)]
@@ -117,10 +117,14 @@ class Tracer(OperatorMode):
             raise
         with no_dispatch():
             work = flops(name, args, result)
-            for tensor in filter(_storage, tensors_in(result if isinstance(result, tuple) else [result])):
-                op = Op(name, site, backward, tensor.dtype, tensor.shape, parents, flops=work)
-                self._record(op, tensor, [] if aliases else inputs, tainted, (*args, *kwargs.values()))
-                work = 0
+            for index, tensor in enumerate(tensors_in(result if isinstance(result, tuple) else [result])):
+                if not _storage(tensor):
+                    continue
+                op = Op(name, site, backward, tensor.dtype, tensor.shape, parents, flops=0 if index else work)
+                if _is_garbage(name, index):  # which is nobody's fault
+                    op.finite, self._writers[_storage(tensor)] = False, op
+                else:
+                    self._record(op, tensor, [] if aliases else inputs, tainted, (*args, *kwargs.values()))
         return result
 
     def _where(self) -> tuple[Site, bool]:
@@ -137,8 +141,8 @@ class Tracer(OperatorMode):
         for tensor in inputs:
             writer = self.writer(tensor)
             suspect = thorough or (writer is not None and not writer.finite)
-            if suspect and tensor.is_floating_point() and not all(map(math.isfinite, extent(tensor))):
-                found.append((writer, bool(tensor.isnan().any())))
+            if suspect and tensor.is_floating_point() and not all(map(math.isfinite, bounds := extent(tensor))):
+                found.append((writer, math.isnan(bounds[0])))
         return found
 
     def _record(
@@ -146,15 +150,12 @@ class Tracer(OperatorMode):
     ) -> None:
         earlier = self.writer(tensor) if tensor.numel() * tensor.element_size() < _bytes(tensor) else None
         self._writers[_storage(tensor)] = op
-        if op.name in _UNINITIALISED:
-            op.finite = False  # garbage, which is nobody's fault
-            return
         self.ops.append(op)
         op.low, op.high = extent(tensor)
         if not (math.isfinite(op.low) and math.isfinite(op.high)):
             op.finite = False
+            self._explain(op, inputs, tainted or self._tainted(inputs, thorough=True), args)
             op.low, op.high = extent(tensor.float().nan_to_num(0.0, 0.0, 0.0))
-            self._explain(op, tensor, inputs, tainted or self._tainted(inputs, thorough=True), args)
         elif not op.backward:
             for writer, _ in tainted:
                 if writer is not None and writer.origin is not None:
@@ -170,11 +171,9 @@ class Tracer(OperatorMode):
             places = torch.arange(tensor.numel(), device=tensor.device) % 65521 + 1
             op.checksum = int((tensor.reshape(-1).long() * places).sum())
 
-    def _explain(
-        self, op: Op, tensor: torch.Tensor, inputs: list[torch.Tensor], tainted: list[tuple[Op | None, bool]], args: Any
-    ) -> None:
-        """Pass on the blame for a non-finite result, or take it."""
-        nan = bool(tensor.isnan().any())
+    def _explain(self, op: Op, inputs: list[torch.Tensor], tainted: list[tuple[Op | None, bool]], args: Any) -> None:
+        """Pass on the blame for a non-finite result, or take it. `op` still has its non-finite bounds."""
+        nan = math.isnan(op.low)
         for writer, was_nan in tainted:
             if writer is not None and writer.finite:  # a compiled operator filled it behind the dispatcher
                 writer.finite = False
@@ -196,7 +195,7 @@ class Tracer(OperatorMode):
         limit = torch.finfo(op.dtype).max
         switch = op.name == "mul" and len(inputs) == 1 and bool(((inputs[0] == 0) | (inputs[0] == 1)).all())
         filler = op.name in ("_to_copy", "add", "sub", "mul") and (peak >= _FILLER or peak == limit or switch)
-        op.origin = Event(op, nan, not nan and not bool(tensor.isposinf().any()), pole, peak, filler)
+        op.origin = Event(op, nan, not nan and op.high < math.inf, pole, peak, filler)
         self.events.append(op.origin)
 
 
@@ -204,8 +203,15 @@ def extent(tensor: torch.Tensor) -> tuple[float, float]:
     """The smallest and largest value; NaN if there is one."""
     if not tensor.numel() or tensor.is_complex() or tensor.dtype == torch.bool:
         return 0.0, 0.0
-    low, high = torch.aminmax(tensor.detach() if tensor.dtype == torch.float64 else tensor.detach().float())
-    return low.item(), high.item()
+    wide = tensor.detach() if tensor.dtype == torch.float64 else tensor.detach().float()
+    return wide.amin().item(), wide.amax().item()  # `aminmax` copies a transposed tensor, at ten times the cost
+
+
+def _is_garbage(name: str, index: int) -> bool:
+    """Uninitialised memory, or a fused kernel's notes for its backward pass, which CUDA pads with inf."""
+    if name.startswith("_scaled_dot_product") and not name.endswith("backward"):
+        return index > 0
+    return name in _UNINITIALISED or (name in ("cudnn_batch_norm", "_cudnn_rnn") and index > 2)
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from amptune.precision.compat import HALF, OperatorMode, operator_name, tensors_in
+from amptune.precision.compat import HALF, OperatorMode, operator_name, result_aliases, tensors_in
 
 
 def _names(text: str) -> frozenset[str]:
@@ -65,7 +65,7 @@ def _plan(operator: Any) -> _Plan:
         if (argument.alias_info and argument.alias_info.is_write)
         or (name == "native_batch_norm" and argument.name.startswith("running_"))
     )
-    view = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
+    view = result_aliases(operator) == "view"
     # torchvision's operators upcast under autocast. Other custom operators speak for themselves.
     foreign = namespace not in ("aten", "torchvision")
     return _Plan(
@@ -149,6 +149,6 @@ def _compute_wide(func: Any, plan: _Plan, args: Any, kwargs: dict[str, Any], dty
                 (target if target.shape == source.shape else target.resize_(source.shape)).copy_(source)
     if plan.follows_input and isinstance(result, tuple):
         return (rounded(result[0]), *result[1:]) if narrow else result
-    if targets and result is not None and func._schema.returns[0].alias_info:
+    if targets and result is not None and result_aliases(func):
         return targets[0] if isinstance(result, torch.Tensor) else tuple(targets)
     return rounded(result) if narrow else result

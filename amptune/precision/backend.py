@@ -11,16 +11,12 @@ from amptune.formats.modes import Mode
 from amptune.precision import policy
 from amptune.precision.arithmetic import HalfArithmetic
 from amptune.precision.scaler import EmulatedScaler
+from amptune.precision.tf32 import tf32
 
 
 def half_dtype(mode: Mode) -> torch.dtype:
     """The narrowest dtype that the mode computes in."""
     return getattr(torch, mode.half or "float32")
-
-
-def set_tf32(allowed: bool | None) -> None:
-    if allowed is not None:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
 
 @dataclass(frozen=True)
@@ -44,13 +40,8 @@ class Backend:
     @contextmanager
     def arithmetic(self, mode: Mode) -> Iterator[None]:
         """Wrap both passes, and the optimizer where weights are half."""
-        before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-        set_tf32(mode.tf32)
-        try:
-            with HalfArithmetic() if self.emulated and mode.half else nullcontext():
-                yield
-        finally:
-            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+        with tf32(mode.tf32), HalfArithmetic() if self.emulated and mode.half else nullcontext():
+            yield
 
     def autocast(self, mode: Mode) -> AbstractContextManager[Any]:
         """Wrap the forward pass."""

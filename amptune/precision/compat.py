@@ -1,7 +1,8 @@
 """Private torch APIs, and those that changed between the oldest and newest supported torch."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch.utils._mode_utils import no_dispatch
@@ -55,7 +56,7 @@ def is_compiling() -> bool:
 
 def eager_on_old_torch(function: Function) -> Function:
     """Make `torch.compile` step around a function that its first versions crash on."""
-    return function if _DYNAMO_TRACES_REGIONS else torch._disable_dynamo(function)
+    return function if _DYNAMO_TRACES_REGIONS else cast(Function, torch._disable_dynamo(function))
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -67,10 +68,18 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from (item for item in value if isinstance(item, torch.Tensor))
 
 
+@functools.cache
 def operator_name(operator: Any) -> str:
     """`add` for aten.add_.Tensor."""
     name = str(operator._schema.name).partition("::")[2]
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def result_aliases(operator: Any) -> Literal["view", "in-place"] | None:
+    """How an operator's result shares memory with an argument, if it does."""
+    alias = next((value.alias_info for value in operator._schema.returns if value.alias_info), None)
+    return None if alias is None else "in-place" if alias.is_write else "view"
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -83,6 +92,8 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def first_nonfinite(tensors: Mapping[Key, torch.Tensor]) -> Key | None:
     """The key of the first tensor that holds inf or NaN. One host sync when there is none."""
     sizes = norms(list(tensors.values()))
-    finite = torch.stack([size.to(sizes[0].device) for size in sizes]).isfinite().tolist() if sizes else []
+    if len({size.device for size in sizes}) > 1:
+        sizes = [size.cpu() for size in sizes]
+    finite = torch.stack(sizes).isfinite().tolist() if sizes else []
     suspects = (key for key, fine in zip(tensors, finite) if not fine)  # or only the norm overflowed
     return next((key for key in suspects if not tensors[key].to_dense().isfinite().all()), None)

@@ -21,7 +21,7 @@ from amptune.precision import stepfile
 from amptune.precision.compat import first_nonfinite, norms
 from amptune.precision.regions import unwrap
 from amptune.precision.scaler import MIN_SCALE
-from amptune.precision.state import Carried, RandomState, Values
+from amptune.precision.state import Carried, FiniteBuffers, RandomState, Values
 
 SKIPS_IN_A_ROW = 10  # once the scale has settled; an ordinary overflow costs one or two
 
@@ -83,7 +83,7 @@ class Guard:
         self.steps = 0  # set it when resuming, so that files carry the run's own step numbers
         self.saved: list[Path] = []
         self._carried: Carried | None = None  # found at the first step, when weights are loaded and placed
-        self._buffers: list[tuple[str, dict[str, Any], str]] = []
+        self._buffers: FiniteBuffers | None = None
         self._start: _Start | None = None
         self._previous: _Start | None = None
         self._scale: float | None = None
@@ -113,13 +113,7 @@ class Guard:
     def begin(self, batch: Any) -> None:
         """What `step` does on entry, for a loop that cannot be wrapped."""
         if self._carried is None:
-            self._carried = Carried(self.model)
-            self._buffers = [
-                (f"{path}.{name}".lstrip("."), module._buffers, name)
-                for path, module in self.model.named_modules()
-                for name, buffer in module.named_buffers(recurse=False)
-                if buffer.is_floating_point() and buffer.isfinite().all()
-            ]
+            self._carried, self._buffers = Carried(self.model), FiniteBuffers(self.model)
         self._start = _Start(
             self.steps,
             copy.copy(batch) if isinstance(batch, dict | list) else batch,
@@ -153,7 +147,7 @@ class Guard:
             self._save(f"the forward pass raised {type(error).__name__}: {error!s:.200}", start)
 
     def _find_fault(self, terms: dict[str, torch.Tensor], start: _Start) -> tuple[str, _Start] | None:
-        buffers = {path: home[name] for path, home, name in self._buffers if home[name] is not None}
+        buffers = self._buffers.now() if self._buffers else {}
         one = torch.ones((), device=next((term.device for term in terms.values()), None))
         size = torch.stack([norm.to(one) for norm in norms(list(buffers.values()))]).sum() if buffers else one
         scale = one if self.scaler is None else self.scaler.scale(one).reshape(())

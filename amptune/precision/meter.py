@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from amptune.precision.compat import HALF, OperatorMode, operator_name, tensors_in
+from amptune.precision.compat import HALF, OperatorMode, operator_name, result_aliases, tensors_in
 
 _MATMUL = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "addbmm": 1}
 
@@ -51,7 +51,7 @@ class Meter(OperatorMode):
         if work := flops(operator_name(func), args, result):
             self.all_flops += work
             self.half_flops += work * (args[0].dtype in HALF)
-        if not any(value.alias_info for value in func._schema.returns):
+        if not result_aliases(func):
             for tensor in tensors_in(result if isinstance(result, tuple) else [result]):
                 if tensor.layout == torch.strided:
                     self._track(tensor.untyped_storage())

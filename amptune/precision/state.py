@@ -106,3 +106,19 @@ class Carried:
             for name in new:
                 if (path, name) not in values:
                     del home[name]
+
+
+class FiniteBuffers:
+    """The floating-point buffers that start out finite. The others, such as masks, are meant to hold infinities."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._homes = {
+            path: (model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2])
+            for path, buffer in model.named_buffers()
+            if buffer.is_floating_point() and buffer.isfinite().all()
+        }
+
+    def now(self) -> dict[str, torch.Tensor]:
+        """Looked up afresh, since a module may replace a buffer, or drop it."""
+        found = {path: module._buffers.get(name) for path, (module, name) in self._homes.items()}
+        return {path: buffer for path, buffer in found.items() if buffer is not None}

@@ -11,7 +11,7 @@ import torch
 
 from amptune.precision.compat import first_nonfinite, norms
 from amptune.precision.scaler import MIN_SCALE
-from amptune.precision.state import RandomState, Values
+from amptune.precision.state import FiniteBuffers, RandomState, Values
 from amptune.study.records import StepLog
 from amptune.trial import data, health
 from amptune.trial.data import Draw
@@ -51,8 +51,7 @@ class Training:
         ] * rig.task.accumulate
         # Early enough that what a hard sample sets off has time to show.
         self._hard = {steps // 2 + i: index for i, index in enumerate(hard_samples[: steps // 4])}
-        buffers = rig.model.named_buffers()
-        self._buffers = [name for name, b in buffers if b.is_floating_point() and b.isfinite().all()]
+        self._buffers = FiniteBuffers(rig.model)
         self._skips: deque[bool] = deque(maxlen=health.SKIP_WINDOW)
         self._seconds: list[float] = []
 
@@ -85,17 +84,20 @@ class Training:
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
             return Alarm("exception", message, self.number, self._replayable(starts[-1:]), error=error)
-        self.scaler.unscale_(self.optimizer)
-        losses, grad_norm, buffers_finite, scale = self._vital_signs(results)
+        grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if grads:  # CUDA's scaler refuses a step without any
+            self.scaler.unscale_(self.optimizer)
+        losses, grad_norm, buffers_finite, scale = self._vital_signs(results, grads)
         skipped = rig.mode.scales_loss and not math.isfinite(grad_norm)
         self._log(losses, lr, grad_norm, scale, skipped)
         if alarm := self._inspect(losses, grad_norm, buffers_finite, starts):
             return alarm
         if not skipped:
             rig.task.clip_gradients()
-        with rig.backend.arithmetic(rig.mode) if rig.mode.half_weights else nullcontext():
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
+        if grads:
+            with rig.backend.arithmetic(rig.mode) if rig.mode.half_weights else nullcontext():
+                self.scaler.step(self.optimizer)
+            self.scaler.update()
         rig.backend.synchronize()
         if not skipped:
             self._seconds.append(time.perf_counter() - began)
@@ -126,23 +128,20 @@ class Training:
             self.ranks.check_used(self.number)
         return {name: term.detach() for name, term in terms.items()}
 
-    def _vital_signs(self, results: list[Terms]) -> tuple[list[dict[str, float]], float, bool, float]:
-        """The step's only host sync."""
-        rig = self.rig
-        one = torch.ones((), device=rig.backend.device)
-        grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+    def _vital_signs(
+        self, results: list[Terms], grads: list[torch.Tensor]
+    ) -> tuple[list[dict[str, float]], float, bool, float]:
+        """The one host sync that watching adds to a step."""
+        one = torch.ones((), device=self.rig.backend.device)
         sizes = [
-            torch.stack([size.float() for size in norms(tensors)]).norm() if tensors else 0 * one
-            for tensors in (grads, list(self._watched_buffers().values()))
+            torch.stack(norms(tensors)).norm().float() if tensors else 0 * one
+            for tensors in (grads, list(self._buffers.now().values()))
         ]
         terms = [term.to(one) for result in results for term in result.values()]
         grad_norm, buffer_norm, scale, *flat = torch.stack([*sizes, self.scaler.scale(one), *terms]).tolist()
         values = iter(flat)
         losses = [{name: next(values) for name in result} for result in results]
         return losses, grad_norm, math.isfinite(buffer_norm), scale
-
-    def _watched_buffers(self) -> dict[str, torch.Tensor]:
-        return {name: self.rig.model.get_buffer(name) for name in self._buffers}
 
     def _inspect(
         self, losses: list[dict[str, float]], grad_norm: float, buffers_finite: bool, starts: list[_Start]
@@ -151,7 +150,7 @@ class Training:
             for term, value in values.items():
                 if not math.isfinite(value):
                     return Alarm("loss", f"{term} is {value}", self.number, self._replayable([start]), term)
-        if not buffers_finite and (name := first_nonfinite(self._watched_buffers())):
+        if not buffers_finite and (name := first_nonfinite(self._buffers.now())):
             return Alarm("buffer", f"the buffer {name} is not finite", self.number, self._replayable(starts))
         if not math.isfinite(grad_norm) and not self.rig.mode.scales_loss:
             return Alarm("gradient", f"the gradient norm is {grad_norm}", self.number, self._replayable(starts))

@@ -37,6 +37,7 @@ class Step:
     batch: Any = None  # loaded from `draw` if None
     number: int = 0
     training: bool = True
+    same_dropout: bool = False  # as its twin, on CUDA; otherwise as when the step first ran
 
 
 class Rig:

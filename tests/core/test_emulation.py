@@ -12,8 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from amptune.formats.modes import MODES
 from amptune.precision import policy
 from amptune.precision.backend import Backend
+from amptune.precision.compat import OperatorMode, operator_name
+from amptune.precision.dropout import SameDropout
 from amptune.precision.meter import Meter
 from amptune.precision.scaler import EmulatedScaler
+from tests.conftest import python
 
 BACKEND = Backend(torch.device("cpu"))
 HALF = torch.float16
@@ -137,6 +140,37 @@ def test_fp32_turns_tf32_off_and_puts_it_back():
     with BACKEND.arithmetic(MODES["tf32"]):
         assert torch.backends.cuda.matmul.allow_tf32
     assert torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_tf32_can_be_set_after_the_user_has_set_it_their_way():
+    """From torch 2.9 there are two interfaces, and mixing them raises. The setting is global, hence the process."""
+    code = """
+import torch
+from amptune.precision.tf32 import tf32
+matmul, new = torch.backends.cuda.matmul, hasattr(torch.backends, "fp32_precision")
+exec("torch.backends.fp32_precision = 'tf32'" if new else "matmul.allow_tf32 = True")
+is_on = lambda: matmul.fp32_precision == "tf32" if new else matmul.allow_tf32
+with tf32(False):
+    print(is_on())
+print(is_on())
+"""
+    assert python(code).split() == ["False", "True"]
+
+
+def test_probes_on_cuda_draw_dropout_in_fp32_and_none_in_attention():
+    class Kernels(OperatorMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls[operator_name(func)] = args
+            return func(*args, **(kwargs or {}))
+
+    calls, x = {}, torch.ones(1, 2, 8, 8)
+    name = "_scaled_dot_product_flash_attention" + "_for_cpu" * (torch.__version__ >= "2.3")
+    with Kernels(), SameDropout():
+        dropped, mask = torch.native_dropout(x.half(), 0.5, True)
+        attended = getattr(torch.ops.aten, name)(x, x, x, 0.5, True)[0]
+    assert calls["native_dropout"][0].dtype == torch.float32
+    assert dropped.dtype == HALF and torch.equal(dropped, 2 * mask.half())
+    assert torch.allclose(attended, x)
 
 
 def test_the_scaler_skips_backs_off_and_grows():
