@@ -35,8 +35,11 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 bench: .venv/extras .envs/mmdet/ready
-	$(BIN)/python -m benchmarks.costs shapes flan-t5-small
-	.envs/mmdet/bin/python -m benchmarks.costs mask2former retinanet-r50
+	export OMP_NUM_THREADS=1; set -e; for benchmark in step_costs trial_costs against_optuna; do \
+	  $(BIN)/python -m benchmarks.$$benchmark shapes flan-t5-small; \
+	  .envs/mmdet/bin/python -m benchmarks.$$benchmark mask2former; \
+	done
+	.envs/mmdet/bin/python -m benchmarks.step_costs retinanet-r50
 
 bench-gpu: .venv/ready
 	$(BIN)/python -m benchmarks.gpu

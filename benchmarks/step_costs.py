@@ -1,65 +1,41 @@
-"""What each part costs, as ratios of alternating timings within one run: `python -m benchmarks.costs WORKLOAD...`"""
+"""What each part adds to a training step: `python -m benchmarks.step_costs SUBJECT...`"""
 
 import itertools
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
+
+import torch
 
 import amptune
 from amptune.formats.allowlist import Region
+from amptune.precision import regions
 from amptune.trial import data
 from amptune.trial.health import LossLevel
 from amptune.trial.loop import Training
 from amptune.trial.ramp import Ramp
 from amptune.worker.execute import keep_freed_memory
-from benchmarks import plain
-from tests.corpus.cases import PRETRAINED
-from tests.frameworks import coco, shrunk
+from benchmarks import plain, subjects
+
+SECONDS = 12.0
 
 
-def _detector(name: str, size: int) -> Callable[[Path], Path]:
-    return lambda folder: shrunk.write_spec(shrunk.mmdet_config(name, folder, coco.generate(folder / "coco"), size))
-
-
-def _full_retinanet(folder: Path) -> Path:
-    """The stock ResNet-50 model, unshrunk."""
-    spec = _detector("retinanet", 320)(folder)
-    lines = (folder / "retinanet.py").read_text().splitlines()
-    lines[1] = (
-        "model = dict(backbone=dict(init_cfg=None, norm_eval=False))\noptim_wrapper = dict(optimizer=dict(lr=1e-5))"
-    )
-    (folder / "retinanet.py").write_text("\n".join(lines))
-    return spec
-
-
-WORKLOADS = {  # the spec, and the region that cures it
-    "shapes": (lambda folder: Path("configs/shapes.yaml"), Region("function", "amptune.examples.shapes.set_loss")),
-    "flan-t5-small": (PRETRAINED[0].spec, Region("module", "encoder.block.*.layer.1.DenseReluDense.wo")),
-    "mask2former": (
-        _detector("mask2former", 192),
-        Region("function", "mmdet.models.dense_heads.mask2former_head.Mask2FormerHead._loss_by_feat_single"),
-    ),
-    "retinanet-r50": (_full_retinanet, None),
-}
-
-
-def ratio(subject: Iterator, reference: Iterator, seconds: float = 12.0) -> float:
-    """The median ratio of one step of each, taken in turn so that both meet the same machine."""
-    ratios, deadline = [], time.monotonic() + seconds
-    while len(ratios) < 6 or time.monotonic() < deadline:
-        timings = []
-        for steps in (subject, reference):
+def ratio(subject: Iterator, reference: Iterator) -> float:
+    """The median ratio of ten steps of each, taken in turn so that both meet the same machine."""
+    ratios, deadline = [], time.monotonic() + SECONDS
+    next(subject), next(reference)
+    while len(ratios) < 3 or time.monotonic() < deadline:
+        timings = [0.0, 0.0]
+        for side, steps in [*enumerate((subject, reference))] * 10:  # a trial checks its weights every tenth
             began = time.process_time()
             next(steps)
-            timings.append(time.process_time() - began)
+            timings[side] += time.process_time() - began
         ratios.append(timings[0] / timings[1])
-    return statistics.median(ratios[1:])
+    return statistics.median(ratios)
 
 
-def share_of_step(steps: Iterator, spent: list[float], count: int = 6) -> float:
+def share_of_step(steps: Iterator, spent: list[float], count: int = 8) -> float:
     """For costs below the noise between steps: the time that `timed` gathers, over the rest."""
     next(steps)
     spent.clear()
@@ -69,45 +45,54 @@ def share_of_step(steps: Iterator, spent: list[float], count: int = 6) -> float:
     return sum(spent) / (time.process_time() - began - sum(spent))
 
 
-def timed(function: Callable, spent: list[float]) -> Callable:
-    def call(*args: object) -> object:
+def timed(function: Callable, spent: list[float], sign: int = 1) -> Callable:
+    def call(*args: object, **kwargs: object) -> object:
         began = time.process_time()
         try:
-            return function(*args)
+            return function(*args, **kwargs)
         finally:
-            spent.append(time.process_time() - began)
+            spent.append(sign * (time.process_time() - began))
 
     return call
 
 
-def guard_cost(spec: Path, folder: Path) -> float:
+def guard_cost(spec: Path) -> float:
     rig, spent = plain.rig_for(spec, precision="fp32"), []
-    guard = amptune.Guard(rig.model, folder / "guard")
+    guard = amptune.Guard(rig.model, spec.parent / "guard")
     guard.begin = timed(guard.begin, spent)
     return share_of_step(plain.losses(rig, around=guard.step, check=timed(guard.check, spent)), spent)
 
 
-def measure(spec: Path, region: Region) -> Iterator[tuple[str, str]]:
+def allowlist_cost(spec: Path, region: Region) -> float:
+    """Entering and leaving the regions, with the forward casts of their inputs, over an emulated fp16 step."""
+    rig, spent = plain.rig_for(spec, precision="fp16", fp32=(region,)), []
+    stock = regions._Fp32Call.__call__
+    regions._Fp32Call.__call__ = timed(
+        lambda self, body, /, *args, **kwargs: stock(self, timed(body, spent, -1), *args, **kwargs), spent
+    )
+    try:
+        return share_of_step(plain.losses(rig), spent)
+    finally:
+        regions._Fp32Call.__call__ = stock
+        regions.remove(rig.model)
+
+
+def measure(spec: Path, subject: subjects.Subject) -> Iterator[tuple[str, str]]:
     def fp32() -> Iterator:
         return plain.losses(plain.rig_for(spec, precision="fp32"))
 
+    yield "guard", f"{guard_cost(spec):.2%}"
+    if subject.cure is None:
+        return
     rig = plain.rig_for(spec, precision="fp32")
     training = Training(rig, Ramp(), LossLevel(rig, [data.Draw((0, 1), 0)]), 10**6, 0)
     yield "health checks", f"{ratio((training.advance() for _ in itertools.count()), fp32()) - 1:+.1%}"
-    half = plain.losses(plain.rig_for(spec, precision="fp16", fp32=(region,)))
+    yield "allowlist", f"{allowlist_cost(spec, subject.cure):.2%}"
+    half = plain.losses(plain.rig_for(spec, precision="fp16", fp32=(subject.cure,)))
     yield "emulated fp16 step over fp32", f"{ratio(half, fp32()):.2f}"
 
 
-def main() -> None:
-    keep_freed_memory()
-    for name in sys.argv[1:]:
-        with TemporaryDirectory() as folder:
-            write, region = WORKLOADS[name]
-            spec = write(Path(folder))
-            print(f"RESULT {name}: guard {guard_cost(spec, Path(folder)):.2%}", flush=True)
-            for label, figure in measure(spec, region) if region else ():
-                print(f"RESULT {name}: {label} {figure}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    subjects.report(measure)
