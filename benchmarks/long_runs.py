@@ -2,7 +2,8 @@
 
 A config survives if, on a new seed and for 20 times the trial length (after any warm-up), its loss stays
 finite and ends below where it began. Its mean loss over the last quarter is then compared with that of
-the same settings in fp32.
+the same settings in fp32. As a control, so is that of a second fp32 run whose first weights are moved by
+fp16's rounding error: where that misses too, the run is chaotic and precision is not the cause.
 """
 
 import math
@@ -61,10 +62,19 @@ def plain_study(spec: Path, base: Settings, space: dict, seed: int) -> Settings 
 def judge(spec: Path, config: Settings | None, steps: int, seed: int) -> Counter:
     if config is None:
         return Counter()
-    half, full = (plain.run(plain.rig_for(spec, config, seed, precision=p), steps, seed) for p in ("fp16", "fp32"))
-    ends = [statistics.fmean(losses[-steps // 4 :]) for losses in (half, full)]
-    survives = all(map(math.isfinite, half)) and ends[0] < half[0]
-    return Counter(emitted=1, survives=survives, within=survives and abs(ends[0] - ends[1]) <= 0.1 * ends[1])
+
+    def run(precision: str, nudged: bool = False) -> list[float]:
+        rig = plain.rig_for(spec, config, seed, precision=precision)
+        for parameter in rig.model.parameters() if nudged else ():
+            parameter.data = parameter.data.half().float()
+        return plain.run(rig, steps, seed)
+
+    runs = run("fp16"), run("fp32"), run("fp32", nudged=True)
+    half, full, control = (statistics.fmean(losses[-steps // 4 :]) for losses in runs)
+    survives = all(map(math.isfinite, runs[0])) and half < runs[0][0]
+    print(f"    lr {config.lr:.3g}: {runs[0][0]:.3g} to {half:.3g} in fp16, {full:.3g} in fp32, {control:.3g} nudged")
+    within = survives and abs(half - full) <= 0.1 * full
+    return Counter(emitted=1, survives=survives, within=within, control=abs(control - full) <= 0.1 * full)
 
 
 def main() -> None:
@@ -74,10 +84,12 @@ def main() -> None:
     totals = Counter(), Counter()
 
     def row(name: str, *tallies: Counter) -> None:
-        cells = (" / ".join(str(tally[key]) for key in ("emitted", "survives", "within")) for tally in tallies)
+        cells = (
+            " / ".join(str(tally[key]) for key in ("emitted", "survives", "within", "control")) for tally in tallies
+        )
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
-    print("| Workload | amptune: emitted / survive / within 10% of fp32 | plain Optuna |\n|---|---|---|")
+    print("| Workload | amptune: emitted / survive / within 10% of fp32 / control | plain Optuna |\n|---|---|---|")
     with closing(LocalLauncher()) as launcher:
         for factory, (base, space, warmup) in WORKLOADS.items():
             tallies = Counter(), Counter()

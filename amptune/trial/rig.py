@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from amptune.errors import AmptuneError
 from amptune.formats.modes import MODES, Mode
@@ -49,6 +50,11 @@ class Rig:
         self.model = task.model.to(backend.device)
         if not self.model.training:  # otherwise leave alone the parts that the factory froze
             self.model.train()
+        if any(map(is_lazy, (*self.model.parameters(), *self.model.buffers()))):
+            with torch.no_grad():  # lazy modules take their shapes from a first batch
+                task.losses(
+                    self.model, place(self.load(Draw((0, len(task.dataset) - 1), 0)), backend.device, torch.float32)
+                )
         if self.mode.half_weights:
             self.model.to(half_dtype(self.mode))
         self.parameters = dict(self.model.named_parameters())

@@ -21,6 +21,7 @@ sys.path.insert(0, str(FOLDER))
 import healthy
 import not_precision
 import overflowing
+import parts
 
 
 def rig_for(factory, **settings):
@@ -49,6 +50,14 @@ def test_watching_and_probing_leave_the_training_bit_identical():
         losses.append(loss.item())
     assert losses == trained
     assert all(map(torch.equal, plain.model.parameters(), watched.model.parameters()))
+
+
+def test_lazy_modules_get_their_shapes_before_the_trial():
+    layers = torch.nn.LazyLinear(8), torch.nn.LazyBatchNorm1d(), torch.nn.LazyLinear(4)
+    rig = rig_for(lambda: parts.task(torch.nn.Sequential(*layers), parts.regression()))
+    assert (
+        Examination(rig, Plan(stage="allowlist", settings=rig.settings, steps=3, seed=0, probe=True), ()).run().stable
+    )
 
 
 def test_a_long_warm_up_is_compressed_and_reaches_the_full_rate():
