@@ -56,7 +56,7 @@ def main() -> None:
     print(f"| Kind | Cases | {' | '.join(TOOLS)} | amptune |\n|---|---|---|---|---|---|")
     for row in sorted(rows, key=lambda row: (row.startswith("healthy"), row == "all faults")):
         verbs = ("detects",) if row.startswith("healthy") else ("detects", "locates", "cures")
-        cells = (" / ".join(str(rows[row][tool, verb]) for verb in verbs) for tool in (*TOOLS, "amptune"))
+        cells = (" / ".join(str(int(rows[row][tool, verb])) for verb in verbs) for tool in (*TOOLS, "amptune"))
         print(f"| {row} | {rows[row]['cases']} | {' | '.join(cells)} |")
 
 

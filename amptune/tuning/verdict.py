@@ -246,6 +246,9 @@ def _untested(search: Search, evidence: list[TrialRecord]) -> tuple[str, ...]:
         notes.append("GPU speed, GPU memory and CUDA-only kernels: CUDA's autocast was emulated on the CPU")
         if evidence and evidence[-1].settings.precision == "tf32":
             notes.append("TF32 rounding: without a GPU, tf32 runs as fp32")
+    peak = max((record.peak_lr for record in evidence), default=0.0)
+    if peak and peak < 0.9 * evidence[-1].settings.lr:
+        notes.append(f"rates above {peak:.3g}, where your schedule peaks on these {facts.dataset_size} samples")
     swept = max((record.samples_swept for record in evidence), default=0)
     if evidence and swept < facts.dataset_size:
         notes.append(f"{facts.dataset_size - swept} samples were not swept; budget.scan_seconds buys more")

@@ -49,6 +49,11 @@ def test_a_hang_times_out_and_names_its_line(search):
     assert (fault(result, "hang").rank, fault(result, "hang").function) == (0, "losses")
 
 
+def test_a_rate_that_the_schedule_never_reaches_is_untested(search):
+    result = search("tuning:decays_while_warming_up", base={"lr": 0.01}, budget=QUICK)
+    assert any(note.startswith("rates above 0.003,") for note in result.untested)
+
+
 def test_a_count_that_cannot_run_here_is_untested(search):
     result = search("tuning:plain", base={"gpus": 16}, budget={"steps": 2})
     assert result.status == "inconclusive"

@@ -18,6 +18,15 @@ def plain(width=64):
     return task(mlp(16, width, width, 4), regression(), optimizer=sgd)
 
 
+def decays_while_warming_up():
+    """As a schedule counted in epochs does on a small subset of the data."""
+
+    def schedule(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 1000 if step < 300 else 0.01)
+
+    return task(mlp(16, 32, 4), regression(), schedule=schedule)
+
+
 def grouped_sampler(grouping=True):
     """Batches hold one aspect ratio and are dealt out by slicing: a short one leaves a rank with nothing."""
 
