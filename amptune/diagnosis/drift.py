@@ -14,6 +14,7 @@ JUMP = 4.0  # times the error of its inputs
 
 _MOVES = frozenset({"_to_copy", "copy", "clone", "lift_fresh"})  # autocast adds these, so they do not line up
 _CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial lift_fresh gt ge lt le eq ne".split())
+_STEEP_AT_ZERO = frozenset("log log2 log10 xlogy binary_cross_entropy div reciprocal rsqrt".split())
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ def drifts(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = False
     keys = {op: key for key, op in _keyed(half.ops)}
     errors: dict[Op, float] = {}
     flips: dict[Op, Op] = {}  # for each result, the first choice behind it that the twin made differently
+    flushed: dict[Op, float] = {}  # results with values too small for the half type, and the largest of those
     found = []
     for op in half.ops:
         partner = partners.get(keys.get(op))
@@ -46,14 +48,32 @@ def drifts(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = False
             errors[op] = inherited if op.dtype.is_floating_point else 0.0
             continue
         errors[op] = _relative_error(op.sample, partner.sample) if op.shape == partner.shape else 1.0
+        if op.half and op.shape == partner.shape and (lost := _largest_flushed(op.sample, partner.sample, dtype)):
+            flushed[op] = lost
         if errors[op] > VISIBLE and errors[op] > (1 if gradual else JUMP) * inherited:
             if any(near.underflows for near in (op, *op.parents)) and partner.peak > 0:
                 found.append(Drift(op, errors[op], "underflow", partner.peak))
             elif flip is not None:
                 found.append(Drift(flip, errors[op], "tie" if _is_tie(flip, dtype) else "choice", partner.peak))
+            elif source := _flushed_into_pole(op, flushed):
+                found.append(Drift(source, errors[op], "underflow", flushed[source]))
             else:
                 found.append(Drift(op, errors[op], "arithmetic", partner.peak))
     return found
+
+
+def _largest_flushed(half: torch.Tensor, twin: torch.Tensor, dtype: torch.dtype) -> float:
+    info, size = torch.finfo(dtype), twin.abs()
+    return size.where((half == 0) & (size < info.tiny * info.eps), 0.0).max().item() if len(half) else 0.0
+
+
+def _flushed_into_pole(op: Op, flushed: dict[Op, float]) -> Op | None:
+    """A few values that became 0 hardly change their tensor. It shows only once a logarithm or the like gets them."""
+    steep = next((near for near in (op, *op.parents) if near.name in _STEEP_AT_ZERO), None)
+    source = next((near for near in ancestors(steep) if near in flushed), None) if steep else None
+    while source is not None and (earlier := next((near for near in ancestors(source, 4) if near in flushed), None)):
+        source = earlier
+    return source
 
 
 def _is_tie(choice: Op, dtype: torch.dtype) -> bool:

@@ -78,6 +78,7 @@ CURED = [
     _cured("swallowed overflow", "overflowing:swallowed_by_clamp", "overflow", "energy * energy"),
     _cured("vanishing epsilon or clamp", "rounding:vanishing_epsilon", "underflow", "1e-12"),
     _cured("vanishing epsilon or clamp", "rounding:vanishing_clamp", "underflow", "1 - 1e-4"),
+    _cured("vanishing epsilon or clamp", "rounding:vanishing_product", "underflow", ".sigmoid() *"),
     _cured("mask constant", "overflowing:mask_constant", "overflow", "-1e9"),
     _cured("mask constant", "overflowing:banned_class", "overflow", "-1e30"),
     _cured("lost mantissa", "rounding:rounded_positions", "lost-mantissa", "position.to", precision="bf16"),

@@ -138,3 +138,20 @@ def gradient_underflow():
         return {"heavy": 1e5 * F.mse_loss(model.net(x), y), "light": 1e-7 * F.mse_loss(model.aux(x), y)}
 
     return task(Faint(), regression(), losses)
+
+
+def joint_score(logits):
+    return (logits[:, :4] - 5).sigmoid() * (logits[:, 4:] - torch.tensor([2, 2, 14, 14]).to(logits)).sigmoid()
+
+
+def vanishing_product():
+    """Two small probabilities multiply to 0, and weigh the loss. The logarithm is taken in fp32, too late."""
+
+    def losses(model, batch):
+        out = model(batch[0])
+        scores = joint_score(out.detach())
+        with torch.autocast("cuda", enabled=False):
+            surprise = F.binary_cross_entropy(scores.float(), torch.ones_like(batch[1]), reduction="none")
+        return {"weighted": (surprise * (out[:, :4] - batch[1]) ** 2).mean()}
+
+    return task(mlp(16, 64, 8), regression(), losses)
