@@ -150,7 +150,9 @@ class Curer:
             if after and not _progress(fault, after[0]):
                 continue
             if (found := self._extend(wider)) is not None:
-                self._note(witness, self._read(wider, witness), behind=region)
+                for other in self._witnesses:  # the region may have uncovered a fault in any of them
+                    if uncovered := self._readings.get((frozenset(wider), other)):
+                        self._note(other, uncovered, behind=region)
                 return found
             self._dead_ends += 1
             if self._dead_ends > MAX_DEAD_ENDS:

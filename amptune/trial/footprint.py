@@ -32,24 +32,25 @@ def measure(rig: Rig, start: Step, draws: Sequence[Draw]) -> Footprint:
     """Take a whole step on each batch from `start`, and go back there. Only out-of-memory is raised."""
     share, peak = None, None
     for draw in draws:
+        meter = Meter()
         try:
-            meter, used = _one_step(rig, draw)
-            share, peak = meter.half_share if share is None else share, max(peak or 0, used)
+            peak = max(peak or 0, _one_step(rig, draw, meter))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
         finally:
             rig.restore(start)
+        share = meter.half_share if share is None else share  # of a step that raises, as far as it got
     if share is None and peak is not None:  # a model without matrix products
         share = float(rig.mode.half is not None)
     return Footprint(share, None if peak is None else peak / GB)
 
 
-def _one_step(rig: Rig, draw: Draw) -> tuple[Meter, int]:
+def _one_step(rig: Rig, draw: Draw, meter: Meter) -> int:
     optimizer, batch = rig.optimizer(), rig.load(draw)
     if not rig.backend.emulated:
         torch.cuda.reset_peak_memory_stats()
-    with rig.backend.arithmetic(rig.mode), Meter() as meter:
+    with rig.backend.arithmetic(rig.mode), meter:
         rig.total(rig.forward(batch, rig.mode)).backward()
     passes = meter.peak_bytes if rig.backend.emulated else torch.cuda.max_memory_allocated()
     with suppress(RuntimeError), rig.backend.arithmetic(rig.mode) if rig.mode.half_weights else nullcontext():
@@ -59,8 +60,8 @@ def _one_step(rig: Rig, draw: Draw) -> tuple[Meter, int]:
     # From the second step on the optimizer's state exists during both passes; DDP adds gradient buckets.
     held = optimizer_state + (weights if rig.settings.gpus > 1 else 0)
     if rig.backend.emulated:
-        return meter, passes + held + weights + _size(rig.model.buffers())
-    return meter, max(passes + held, torch.cuda.max_memory_allocated())
+        return passes + held + weights + _size(rig.model.buffers())
+    return max(passes + held, torch.cuda.max_memory_allocated())
 
 
 def _size(tensors: Iterable[torch.Tensor]) -> int:

@@ -64,3 +64,4 @@ def test_confident_logits_overflow_the_match_cost_too(tmp_path, launcher):
     )
     result = amptune.diagnose(tmp_path / "base.yaml", launcher=launcher)
     assert {finding.function for finding in result.findings if finding.kind == "overflow"} >= {"match", "set_loss"}
+    assert result.half_share > 0.9  # although no step got to its end
