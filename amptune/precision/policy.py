@@ -115,7 +115,8 @@ def _redirect_autocast() -> None:
     @functools.wraps(stock_init)
     def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
         self.emulated = device_type in ("cuda", "cpu")
-        stock_init(self, device_type, dtype, enabled and not self.emulated, cache_enabled)
+        # torch 2.1 warns about fp16 on the CPU, even when it is not enabled
+        stock_init(self, "cuda" if self.emulated else device_type, dtype, enabled and not self.emulated, cache_enabled)
         self.wanted, self.outer = (enabled, dtype or compat.autocast_dtype("cuda")), []
 
     def enter(self: Any) -> Any:
