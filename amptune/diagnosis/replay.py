@@ -105,7 +105,7 @@ class Replayer:
         if result.trace is not None and not result.ok:
             writers = (result.trace.writer(tensor) for tensor in (*terms.values(), *grads.values()))
             result.origin = next((op.origin for op in writers if op is not None and op.origin), None)
-        rig.model.zero_grad(set_to_none=True)
+        rig.zero_grad()
 
     def disturbed(self, step: Step, seed: int, dtype: torch.dtype | None = None) -> Step:
         """`step`, with its weights moved at the rounding level of the rig's half type, and kept as `dtype`."""

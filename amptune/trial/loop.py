@@ -68,7 +68,7 @@ class Training:
     def advance(self) -> Alarm | None:
         """Take one step. Only a "skip" alarm lets the training go on."""
         rig = self.rig
-        rig.model.zero_grad(set_to_none=True)
+        rig.zero_grad()
         self.ramp.prepare(self.optimizer, self.number, self.steps)
         lr = rig.settings.lr * self.ramp.height * self.ramp.share(self.number, self.steps)
         self.peak_lr = max(self.peak_lr, lr)

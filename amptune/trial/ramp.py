@@ -24,7 +24,7 @@ class Ramp:
     def of(cls, rig: Rig) -> "Ramp":
         """Run the user's schedule up to its peak, on an optimizer that has no gradients to apply."""
         optimizer = rig.optimizer()
-        rig.model.zero_grad(set_to_none=True)
+        rig.zero_grad()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch notices that the optimizer did not step
             if rig.task.schedule is not None:

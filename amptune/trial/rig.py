@@ -89,6 +89,11 @@ class Rig:
             raise AmptuneError(f"Task.optimizer must return an Optimizer, not {type(optimizer).__name__}")
         return optimizer
 
+    def zero_grad(self) -> None:
+        """Without the walk over every module that `Module.zero_grad` takes."""
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
     def weights(self) -> Weights:
         return Weights(tuple(p.detach().to("cpu", copy=True) for p in self.parameters.values()))
 
@@ -98,8 +103,8 @@ class Rig:
 
     def restore(self, step: Step, widen: bool = False) -> None:
         """Go back to `step`. `widen` turns half weights into fp32 ones, for their twin."""
+        self.zero_grad()
         for parameter, value in zip(self.parameters.values(), step.weights.values):
-            parameter.grad = None
             dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
             if parameter.dtype == dtype:
                 parameter.data.copy_(value)
