@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from amptune.diagnosis import causes
+from amptune.diagnosis import causes, growth
 from amptune.diagnosis.cure import Curer, Witness
 from amptune.diagnosis.headroom import LIMIT, TREND_BELOW, Outlook
 from amptune.diagnosis.inquest import Ended, Inquest
@@ -258,9 +258,13 @@ class Examination:
             if not near and self.plan.stage == "confirm":
                 return
             first = self.survey.clear(self._probes(self.start), silent=False)
-        start, end, others = ([reading.peaks for reading in group] for group in (first, trained, swept))
-        outlook = Outlook(start, end, others, self.plan.steps)
+        outlook = _outlook(first, trained, swept, self.plan.steps)
         self.measured["headroom"] = outlook.table()
+        if self.training and (sites := outlook.climbing()):
+            onward = Training(self.rig, self.training.ramp, self.training.level, self.plan.steps, self.plan.seed + 1)
+            if level := growth.plateau(self.judge, onward, [reading.step for reading in trained], sites):
+                (first, trained), swept = level, [*first, *trained, *swept]
+                outlook = _outlook(first, trained, swept, growth.stretch_of(self.plan.steps))
         if (ceiling := outlook.ceiling()) and self.plan.cure:
             worst = max((*first, *trained, *swept), key=lambda r: max({0.0, *r.peaks.values()} - ceiling.constants))
             if self.curer.try_cure(Witness(worst.step, ceiling=ceiling)):
@@ -287,3 +291,7 @@ class Examination:
             peak_lr=self.training.peak_lr if self.training else 0.0,
             **self.measured,
         )
+
+
+def _outlook(start: list[Reading], end: list[Reading], others: list[Reading], steps: int) -> Outlook:
+    return Outlook([r.peaks for r in start], [r.peaks for r in end], [r.peaks for r in others], steps)

@@ -68,15 +68,22 @@ class Outlook:
         ratios = [after[site] / before[site] for before, after in self._pairs if site in before and site in after]
         return statistics.median(ratios) if ratios else 1.0
 
-    def steps_left(self, site: Site) -> float:
-        """Until overflow, if values go on rising by as much a step as they did."""
-        end, growth = self.sites[site][1], self.growth(site)
-        return (LIMIT - end) / (end - end / growth) * self.steps if growth >= GROWTH else math.inf
+    def steps_left(self, site: Site, least: float = GROWTH) -> float:
+        """Until overflow, if values grew by more than `least` and go on rising by as much a step."""
+        if site not in self.sites or (growth := self.growth(site)) <= least:
+            return math.inf
+        end = self.sites[site][1]
+        return (LIMIT - end) / (end - end / growth) * self.steps
+
+    def climbing(self) -> set[Site]:
+        near = (site for site, (_, end) in self.sites.items() if end * TREND_BELOW > LIMIT)
+        return {site for site in near if self.steps_left(site) < HORIZON * self.steps}
 
     def ceiling(self) -> Ceiling | None:
         """The level that a region must bring every value under, if any is too close."""
+        climbing = self.climbing()
         for site, (start, end) in sorted(self.sites.items(), key=lambda item: max(item[1])):
-            if end * TREND_BELOW > LIMIT and self.steps_left(site) < HORIZON * self.steps:
+            if site in climbing:
                 return Ceiling(0.99 * end, self.constants, self.trend(site))
             if max(start, end) * REGION_BELOW > LIMIT:
                 return Ceiling(LIMIT / REGION_BELOW, self.constants)

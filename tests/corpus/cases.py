@@ -94,6 +94,7 @@ CURED = [
     _cured("two at once", "overflowing:overflow_then_mask", "overflow", "-1e9"),
     _cured("two at once", "overflowing:scores_then_normaliser", "overflow", "normaliser = "),
     _cured("too little headroom", "overflowing:creeping", "headroom", "log_gain", lr=2e-2),
+    _cured("too little headroom", "overflowing:steady_climb", "headroom", "self.amount"),
     _cured("evaluation only", "overflowing:evaluation_only", "overflow", "1e6"),
 ]
 
@@ -126,6 +127,7 @@ HEALTHY = [
         "converged checkpoint": "converged_regression converged_classifier",
         "own fp32 block": "own_fp32_block own_fp32_method",
         "rounding tie": "matching_ties top_k_ties hardest_pairs",
+        "growth that levels off": "settling_gain weights_before_a_norm",
         "stock layers; state in an attribute": "stock_layers hidden_state",
     }.items()
     for function in functions.split()

@@ -195,3 +195,29 @@ def stock_layers():
     tokens = (1 + 19 * uniform(128, 8)).long()
     tokens[::2, 5:] = 0
     return task(Sequences(), (tokens,), lambda m, b: {"ce": F.cross_entropy(m(b[0]).flatten(0, 1), b[0].flatten())})
+
+
+class Settling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.norm = nn.Parameter(torch.zeros(())), nn.LayerNorm(16)
+
+    def forward(self, x):
+        return self.norm(torch.sin(x + 1) * (500 + 300_000 * self.gain.detach()).to(x.dtype))
+
+
+def settling_gain():
+    """Climbs from 500 to 15,500 in its first steps, and stays there."""
+
+    def losses(model, batch):
+        return {**mse(model, batch), "gain": (model.part.gain - 0.05) ** 2 * 100}
+
+    return task(Around(Settling()), regression(), losses)
+
+
+def weights_before_a_norm():
+    """Weights before a norm get large gradients only while they are small."""
+    x, y = classification()
+    model = nn.Sequential(nn.Linear(16, 8, bias=False), nn.BatchNorm1d(8), mlp(8, 64, 4))
+    model[0].weight.data *= 0.012
+    return task(model, (1000 + 300 * x, y), lambda m, b: {"ce": 20 * F.cross_entropy(m(b[0]), b[1])}, sgd)
