@@ -53,6 +53,7 @@ class Examination:
         # Ranks run no twins, so their fixed batches are only a last check, and must fit whatever fp32 needs.
         self.twin_batch = rig.settings.batch_per_gpu if plan.ranks == 1 else min(rig.settings.batch_per_gpu, 2)
         self.ordinary, self.hardest = self._draws(self.twin_batch)
+        self.hard_samples = list(dict.fromkeys(group.samples[0] for group in hard))
         self.start = rig.moment()
         self.inquest = Inquest(self.survey, self.start)
         self.training: Training | None = None
@@ -171,10 +172,9 @@ class Examination:
         rig.restore(self.start)
         self.reporter.restart()
         level = self._level()
-        hard_samples = list(dict.fromkeys(group.samples[0] for group in self.hard))
         ranks = Ranks(rig) if plan.ranks > 1 else None
         self.training = training = Training(
-            rig, Ramp.of(rig), level, plan.steps, plan.seed, hard_samples, ranks, self.reporter.step
+            rig, Ramp.of(rig), level, plan.steps, plan.seed, self.hard_samples, ranks, self.reporter.step
         )
         skips = 0
         while not training.finished:
@@ -260,11 +260,12 @@ class Examination:
             first = self.survey.clear(self._probes(self.start), silent=False)
         outlook = _outlook(first, trained, swept, self.plan.steps)
         self.measured["headroom"] = outlook.table()
-        if self.training and (sites := outlook.climbing()):
-            onward = Training(self.rig, self.training.ramp, self.training.level, self.plan.steps, self.plan.seed + 1)
-            if level := growth.plateau(self.judge, onward, [reading.step for reading in trained], sites):
+        if (done := self.training) and (sites := outlook.climbing()):
+            self.rig.restore(self.start)
+            again = Training(self.rig, done.ramp, done.level, done.steps, self.plan.seed, self.hard_samples)
+            if level := growth.plateau(self.judge, again, [reading.step for reading in trained], sites):
                 (first, trained), swept = level, [*first, *trained, *swept]
-                outlook = _outlook(first, trained, swept, growth.stretch_of(self.plan.steps))
+                outlook = _outlook(first, trained, swept, growth.stretch_of(done.steps))
         if (ceiling := outlook.ceiling()) and self.plan.cure:
             worst = max((*first, *trained, *swept), key=lambda r: max({0.0, *r.peaks.values()} - ceiling.constants))
             if self.curer.try_cure(Witness(worst.step, ceiling=ceiling)):

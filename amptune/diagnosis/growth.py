@@ -13,7 +13,7 @@ from amptune.trial.loop import Training
 from amptune.trial.rig import Step
 
 SHORTEST_STRETCH = 20  # steps; momentum of 0.9 carries a jump on for about as long
-STRETCHES = 4
+STRETCHES = 5  # the first of which repeats the trial
 
 
 def stretch_of(steps: int) -> int:
@@ -25,10 +25,9 @@ def plateau(
 ) -> tuple[list[Reading], list[Reading]] | None:
     """`probes` before and after the first stretch in which all `sites` level off. Any trouble gives None.
 
-    `training` starts from the weights of `probes`. Its first stretch holds a warm-up, and so is not judged.
+    `training` is new and at the first weights: going on with a fresh optimizer would lose the jump's momentum.
     """
     rig, stretch = training.rig, stretch_of(training.steps)
-    rig.restore(probes[0])
     before: list[Reading] = []
     for count in range(1, STRETCHES + 1):
         while training.number < count * stretch:
