@@ -58,14 +58,16 @@ def kill_until_done(folder, rng, signals, any_moment=False):
             time.sleep(rng.uniform(0, 1.2))
             search.send_signal(number)
             status = search.wait()
+            said = search.stderr.read() if status not in (0, 130, -signal.SIGKILL) else ""
         deadline = time.monotonic() + 30
         while processes_in(folder) and time.monotonic() < deadline:
             time.sleep(0.1)
         assert processes_in(folder) == []
         assert kept.items() <= (kept := finished_trials(study)).items()
-        if status == 0:
+        if status in (0, -signal.SIGINT):  # it had finished; Python drops its Ctrl-C handler as it exits
+            assert (study / "result.json").exists(), said
             break
-        assert status == (130 if number == signal.SIGINT else -number)
+        assert status == (130 if number == signal.SIGINT else -number), said
         kills += 1
     assert subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
     final = finished_trials(study)
