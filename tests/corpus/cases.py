@@ -96,6 +96,7 @@ CURED = [
     _cured("too little headroom", "overflowing:creeping", "headroom", "log_gain", lr=2e-2),
     _cured("too little headroom", "overflowing:steady_climb", "headroom", "self.amount"),
     _cured("evaluation only", "overflowing:evaluation_only", "overflow", "1e6"),
+    _cured("evaluation only", "overflowing:post_processing", "overflow", "width * height"),
 ]
 
 NOT_PRECISION = [

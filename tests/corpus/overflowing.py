@@ -265,3 +265,13 @@ class LoudInEval(nn.Module):
 
 def evaluation_only():
     return task(Around(LoudInEval()), regression())
+
+
+def keep_large(boxes):
+    width, height = (boxes[:, 2:].sigmoid() * 1333).unbind(1)
+    return boxes[width * height / 1333**2 > 0.1]
+
+
+def post_processing():
+    """Only inference filters its boxes, by their area in pixels."""
+    return task(mlp(16, 96, 4), regression(), evaluate=lambda model, batch: keep_large(model(batch[0])))
