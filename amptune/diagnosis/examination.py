@@ -9,7 +9,7 @@ import torch
 
 from amptune.diagnosis import causes, growth
 from amptune.diagnosis.cure import Curer, Witness
-from amptune.diagnosis.headroom import LIMIT, TREND_BELOW, Outlook
+from amptune.diagnosis.headroom import LIMIT, TREND_BELOW
 from amptune.diagnosis.inquest import Ended, Inquest
 from amptune.diagnosis.replay import Replayer
 from amptune.diagnosis.survey import Survey, TwinFails, Uncured
@@ -258,14 +258,14 @@ class Examination:
             if not near and self.plan.stage == "confirm":
                 return
             first = self.survey.clear(self._probes(self.start), silent=False)
-        outlook = _outlook(first, trained, swept, self.plan.steps)
+        outlook = growth.outlook_of(first, trained, swept, self.plan.steps)
         self.measured["headroom"] = outlook.table()
         if (done := self.training) and (sites := outlook.climbing()):
             self.rig.restore(self.start)
             again = Training(self.rig, done.ramp, done.level, done.steps, self.plan.seed, self.hard_samples)
             if level := growth.plateau(self.judge, again, [reading.step for reading in trained], sites):
                 (first, trained), swept = level, [*first, *trained, *swept]
-                outlook = _outlook(first, trained, swept, growth.stretch_of(done.steps))
+                outlook = growth.outlook_of(first, trained, swept, growth.stretch_of(done.steps))
         if (ceiling := outlook.ceiling()) and self.plan.cure:
             worst = max((*first, *trained, *swept), key=lambda r: max({0.0, *r.peaks.values()} - ceiling.constants))
             if self.curer.try_cure(Witness(worst.step, ceiling=ceiling)):
@@ -292,7 +292,3 @@ class Examination:
             peak_lr=self.training.peak_lr if self.training else 0.0,
             **self.measured,
         )
-
-
-def _outlook(start: list[Reading], end: list[Reading], others: list[Reading], steps: int) -> Outlook:
-    return Outlook([r.peaks for r in start], [r.peaks for r in end], [r.peaks for r in others], steps)

@@ -16,6 +16,10 @@ SHORTEST_STRETCH = 20  # steps; momentum of 0.9 carries a jump on for about as l
 STRETCHES = 5  # the first of which repeats the trial
 
 
+def outlook_of(start: list[Reading], end: list[Reading], others: list[Reading], steps: int) -> Outlook:
+    return Outlook([r.peaks for r in start], [r.peaks for r in end], [r.peaks for r in others], steps)
+
+
 def stretch_of(steps: int) -> int:
     return max(steps, SHORTEST_STRETCH)
 
@@ -35,7 +39,7 @@ def plateau(
                 return None
         now = rig.moment()
         after = [judge.read(replace(now, draw=p.draw, random=p.random, same_dropout=True), False) for p in probes]
-        outlook = Outlook([r.peaks for r in before], [r.peaks for r in after], (), stretch)
+        outlook = outlook_of(before, after, [], stretch)
         highest = max(r.peaks.get(site, 0.0) for r in after for site in sites)
         if any(r.twin_fails or r.hard for r in after) or highest * REGION_BELOW > LIMIT:
             return None
