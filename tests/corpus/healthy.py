@@ -1,7 +1,7 @@
 """Workloads that look alarming and are fine."""
 
 import torch
-from parts import Around, adam, classification, mlp, mse, regression, sgd, task, uniform
+from parts import Around, Dial, adam, classification, mlp, mse, regression, sgd, task, uniform
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.nn import functional as F
@@ -197,22 +197,13 @@ def stock_layers():
     return task(Sequences(), (tokens,), lambda m, b: {"ce": F.cross_entropy(m(b[0]).flatten(0, 1), b[0].flatten())})
 
 
-class Settling(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gain, self.norm = nn.Parameter(torch.zeros(())), nn.LayerNorm(16)
-
-    def forward(self, x):
-        return self.norm(torch.sin(x + 1) * (500 + 300_000 * self.gain.detach()).to(x.dtype))
-
-
 def settling_gain():
     """Climbs from 500 to 15,500 in its first steps, and stays there."""
 
     def losses(model, batch):
-        return {**mse(model, batch), "gain": (model.part.gain - 0.05) ** 2 * 100}
+        return {**mse(model, batch), "gain": (model.part.amount - 0.05) ** 2 * 100}
 
-    return task(Around(Settling()), regression(), losses)
+    return task(Around(Dial(300_000)), regression(), losses)
 
 
 def weights_before_a_norm():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from geometry import aspect_penalty, box_iou
-from parts import Around, classification, mlp, mse, regression, task, uniform
+from parts import Around, Dial, classification, mlp, mse, regression, task, uniform
 from torch import nn
 from torch.nn import functional as F
 
@@ -242,18 +242,9 @@ def creeping(start=6000.0, pull=1.0):
     return task(Around(Gain(start)), regression(), losses)
 
 
-class Offset(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.amount, self.norm = nn.Parameter(torch.zeros(())), nn.LayerNorm(16)
-
-    def forward(self, x):
-        return self.norm(torch.cos(x + 1) * (500 + 120_000 * self.amount.detach()).to(x.dtype))
-
-
 def steady_climb():
     """Rises by as much each step, so its growth as a ratio dies away though it never levels off."""
-    return task(Around(Offset()), regression(), lambda m, b: {**mse(m, b), "pull": 5 - m.part.amount})
+    return task(Around(Dial(120_000)), regression(), lambda m, b: {**mse(m, b), "pull": 5 - m.part.amount})
 
 
 class LoudInEval(nn.Module):

@@ -56,3 +56,14 @@ class Around(nn.Module):
 
     def forward(self, x, *more):
         return self.head(self.part(self.trunk(x), *more))
+
+
+class Dial(nn.Module):
+    """Activations whose size follows `amount`, which only a loss term on it moves."""
+
+    def __init__(self, slope):
+        super().__init__()
+        self.slope, self.amount, self.norm = slope, nn.Parameter(torch.zeros(())), nn.LayerNorm(16)
+
+    def forward(self, x):
+        return self.norm(torch.sin(x + 1) * (500 + self.slope * self.amount.detach()).to(x.dtype))
