@@ -11,13 +11,13 @@ from amptune.errors import AmptuneError
 from amptune.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from amptune.precision.guard import Guard as Guard
-    from amptune.precision.guard import TrainingFault as TrainingFault
-    from amptune.precision.regions import apply as apply
     from amptune.report.frames import compare as compare
     from amptune.report.frames import curves as curves
     from amptune.report.frames import findings as findings
     from amptune.report.frames import trials as trials
+    from amptune.runtime.guard import Guard as Guard
+    from amptune.runtime.guard import TrainingFault as TrainingFault
+    from amptune.runtime.regions import apply as apply
     from amptune.tuning.api import diagnose as diagnose
     from amptune.tuning.api import search as search
     from amptune.tuning.verification import verify as verify
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Task": "amptune.workloads.task",
-    "Guard": "amptune.precision.guard",
-    "TrainingFault": "amptune.precision.guard",
+    "Guard": "amptune.runtime.guard",
+    "TrainingFault": "amptune.runtime.guard",
     "trials": "amptune.report.frames",
     "compare": "amptune.report.frames",
     "findings": "amptune.report.frames",
     "curves": "amptune.report.frames",
-    "apply": "amptune.precision.regions",
+    "apply": "amptune.runtime.regions",
     "diagnose": "amptune.tuning.api",
     "verify": "amptune.tuning.verification",
     "search": "amptune.tuning.api",

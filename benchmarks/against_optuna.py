@@ -14,12 +14,12 @@ from torch import nn
 
 import amptune
 from amptune.formats.allowlist import Region
+from amptune.launch.supervisor import Supervisor
 from amptune.spec import load_spec
 from amptune.study.folder import StudyFolder
 from amptune.study.plan import Plan
 from amptune.study.records import TrialRecord
-from amptune.tuning.stages import CONFIRM_LENGTH
-from amptune.tuning.supervisor import Supervisor
+from amptune.tuning.search import CONFIRM_LENGTH
 from amptune.worker.jobs import Job
 from benchmarks import plain, subjects
 from benchmarks.cold import ColdLauncher
@@ -45,7 +45,7 @@ def measure(spec_file: Path, subject: subjects.Subject) -> Iterator[tuple[str, s
     yield "amptune", f"{result.status} in {ours:.0f} s, half share {result.half_share:.3f}"
 
     spec, facts = load_spec(spec_file)[0], StudyFolder(spec_file.parent / "study").manifest().facts
-    choices, supervisor = switches(plain.rig_for(spec_file).model), Supervisor(ColdLauncher())
+    choices, supervisor = switches(plain.live_task(spec_file).model), Supervisor(ColdLauncher())
     passed: list[tuple[float, TrialRecord]] = []
 
     def check(**fields: object) -> TrialRecord:
@@ -63,7 +63,8 @@ def measure(spec_file: Path, subject: subjects.Subject) -> Iterator[tuple[str, s
     def confirmed(record: TrialRecord) -> bool:
         longer = {"seed": spec.seed + 1, "steps": CONFIRM_LENGTH * spec.budget.steps, "probe": True}
         return all(
-            check(stage="confirm", settings=record.settings, **run).stable for run in (longer, {"seed": spec.seed + 2})
+            check(stage="confirm", seen_before=True, settings=record.settings, **run).stable
+            for run in (longer, {"seed": spec.seed + 2})
         )
 
     began = time.monotonic()

@@ -27,13 +27,13 @@ TOOLS = ("NaN-loss check", "detect_anomaly", "DebugUnderflowOverflow")
 
 def watch(case: Case, tool: str, blamed: dict) -> tuple[bool, bool]:
     with TemporaryDirectory() as folder:
-        rig = plain.rig_for(case.spec(folder))
-    debugger = DebugUnderflowOverflow(rig.model) if tool == "DebugUnderflowOverflow" else None
+        live = plain.live_task(case.spec(folder))
+    debugger = DebugUnderflowOverflow(live.model) if tool == "DebugUnderflowOverflow" else None
     with warnings.catch_warnings(record=True) as said, redirect_stdout(io.StringIO()) as printed:
         warnings.simplefilter("always")
         try:
             with torch.autograd.detect_anomaly() if tool == "detect_anomaly" else nullcontext():
-                values = list(itertools.islice(plain.losses(rig), 60))
+                values = list(itertools.islice(plain.losses(live), 60))
         except Exception:
             if debugger is not None and debugger.detected_overflow:
                 headings = [line.split() for line in printed.getvalue().splitlines() if line.startswith(" " * 18)]

@@ -8,8 +8,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 import amptune
-from amptune.precision import regions
+from amptune.runtime import regions
 from amptune.spec import Settings
+from amptune.workloads.steps import batches
 from benchmarks import plain
 
 SPEC = """
@@ -20,16 +21,16 @@ base: {precision: fp16, lr: 1e-4, batch_size: 64, overrides: {width: 1024}}
 
 def throughput(spec: Path, settings: Settings) -> float:
     """Both passes on one loaded batch. Unprotected AMP would skip its optimizer steps, so none is taken."""
-    rig = plain.rig_for(spec, settings)
-    batch, timings = (rig.load(next(plain.data.random_draws(len(rig.task.dataset), settings.batch_size, 0))), [])
+    live = plain.live_task(spec, settings)
+    batch, timings = (live.load(next(batches.random_batches(len(live.task.dataset), settings.batch_size, 0))), [])
     for _ in range(30):
         torch.cuda.synchronize()
         began = time.perf_counter()
-        with rig.backend.arithmetic(rig.mode):
-            rig.total(rig.forward(batch, rig.mode)).backward()
+        with live.backend.arithmetic(live.mode):
+            live.total(live.forward(batch, live.mode)).backward()
         torch.cuda.synchronize()
         timings.append(time.perf_counter() - began)
-    regions.remove(rig.model)
+    regions.remove(live.model)
     return settings.batch_size / statistics.median(timings[5:])
 
 

@@ -18,8 +18,8 @@ import optuna
 import torch
 
 import amptune
+from amptune.launch.local import LocalLauncher
 from amptune.spec import Settings
-from amptune.tuning.launcher import LocalLauncher
 from benchmarks import plain
 from tests.corpus.cases import write_spec
 
@@ -47,7 +47,7 @@ def plain_study(spec: Path, base: Settings, space: dict, seed: int) -> Settings 
         return base.but(lr=trial.suggest_float("lr", **space["lr"], log=True), loss_weights=weights)
 
     def objective(trial) -> float:
-        losses = plain.run(plain.rig_for(spec, settings(trial), seed), STEPS, seed)
+        losses = plain.run(plain.live_task(spec, settings(trial), seed), STEPS, seed)
         if not all(map(math.isfinite, losses)):
             raise optuna.TrialPruned
         return statistics.fmean(losses[-5:])
@@ -64,10 +64,10 @@ def judge(spec: Path, config: Settings | None, steps: int, seed: int) -> Counter
         return Counter()
 
     def run(precision: str, nudged: bool = False) -> list[float]:
-        rig = plain.rig_for(spec, config, seed, precision=precision)
-        for parameter in rig.model.parameters() if nudged else ():
+        live = plain.live_task(spec, config, seed, precision=precision)
+        for parameter in live.model.parameters() if nudged else ():
             parameter.data = parameter.data.half().float()
-        return plain.run(rig, steps, seed)
+        return plain.run(live, steps, seed)
 
     runs = run("fp16"), run("fp32"), run("fp32", nudged=True)
     half, full, control = (statistics.fmean(losses[-steps // 4 :]) for losses in runs)

@@ -10,12 +10,12 @@ import torch
 
 import amptune
 from amptune.formats.allowlist import Region
-from amptune.precision import regions
-from amptune.trial import data
-from amptune.trial.health import LossLevel
-from amptune.trial.loop import Training
-from amptune.trial.ramp import Ramp
+from amptune.runtime import regions
+from amptune.trial.health import FixedBatches
+from amptune.trial.loop import Loop
+from amptune.trial.warmup import Warmup
 from amptune.worker.execute import keep_freed_memory
+from amptune.workloads.steps import batches
 from benchmarks import plain, subjects
 
 SECONDS = 12.0
@@ -57,38 +57,38 @@ def timed(function: Callable, spent: list[float], sign: int = 1) -> Callable:
 
 
 def guard_cost(spec: Path) -> float:
-    rig, spent = plain.rig_for(spec, precision="fp32"), []
-    guard = amptune.Guard(rig.model, spec.parent / "guard")
+    live, spent = plain.live_task(spec, precision="fp32"), []
+    guard = amptune.Guard(live.model, spec.parent / "guard")
     guard.begin = timed(guard.begin, spent)
-    return share_of_step(plain.losses(rig, around=guard.step, check=timed(guard.check, spent)), spent)
+    return share_of_step(plain.losses(live, around=guard.step, check=timed(guard.check, spent)), spent)
 
 
 def allowlist_cost(spec: Path, region: Region) -> float:
     """Entering and leaving the regions, with the forward casts of their inputs, over an emulated fp16 step."""
-    rig, spent = plain.rig_for(spec, precision="fp16", fp32=(region,)), []
+    live, spent = plain.live_task(spec, precision="fp16", fp32=(region,)), []
     stock = regions._Fp32Call.__call__
     regions._Fp32Call.__call__ = timed(
         lambda self, body, /, *args, **kwargs: stock(self, timed(body, spent, -1), *args, **kwargs), spent
     )
     try:
-        return share_of_step(plain.losses(rig), spent)
+        return share_of_step(plain.losses(live), spent)
     finally:
         regions._Fp32Call.__call__ = stock
-        regions.remove(rig.model)
+        regions.remove(live.model)
 
 
 def measure(spec: Path, subject: subjects.Subject) -> Iterator[tuple[str, str]]:
     def fp32() -> Iterator:
-        return plain.losses(plain.rig_for(spec, precision="fp32"))
+        return plain.losses(plain.live_task(spec, precision="fp32"))
 
     yield "guard", f"{guard_cost(spec):.2%}"
     if subject.cure is None:
         return
-    rig = plain.rig_for(spec, precision="fp32")
-    training = Training(rig, Ramp(), LossLevel(rig, [data.Draw((0, 1), 0)]), 10**6, 0)
+    live = plain.live_task(spec, precision="fp32")
+    training = Loop(live, Warmup(), FixedBatches(live, [batches.BatchId((0, 1), 0)]), 10**6, 0)
     yield "health checks", f"{ratio((training.advance() for _ in itertools.count()), fp32()) - 1:+.1%}"
     yield "allowlist", f"{allowlist_cost(spec, subject.cure):.2%}"
-    half = plain.losses(plain.rig_for(spec, precision="fp16", fp32=(subject.cure,)))
+    half = plain.losses(plain.live_task(spec, precision="fp16", fp32=(subject.cure,)))
     yield "emulated fp16 step over fp32", f"{ratio(half, fp32()):.2f}"
 
 

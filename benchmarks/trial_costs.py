@@ -11,14 +11,16 @@ from pathlib import Path
 import torch
 
 import amptune
-from amptune.diagnosis.examination import Examination
-from amptune.precision.backend import Backend
+from amptune.diagnosis import probe
+from amptune.emulation.backend import Backend
+from amptune.launch.local import LocalLauncher
+from amptune.launch.supervisor import Supervisor
 from amptune.spec import Spec, load_spec
 from amptune.study.plan import Plan
 from amptune.study.records import Facts
+from amptune.trial.run import Trial
 from amptune.tuning.api import inspect
-from amptune.tuning.launcher import LocalLauncher
-from amptune.tuning.supervisor import Supervisor
+from amptune.tuning.plans import Plans
 from amptune.worker.execute import keep_freed_memory
 from amptune.worker.jobs import Job
 from amptune.workloads.protocol import open_workload
@@ -29,7 +31,7 @@ from tests.corpus.cases import write_spec
 
 def start_seconds(supervisor: Supervisor, spec: Spec, facts: Facts, folder: Path) -> float:
     """A trial of no steps: the process, the user's imports, the model and the dataset."""
-    job = Job(kind="trial", spec=spec, facts=facts, plan=Plan(stage="control", settings=facts.base, steps=0, seed=0))
+    job = Job(kind="trial", spec=spec, facts=facts, plan=Plans(spec, 0).control(facts.base))
     timings = []
     for _ in range(3):
         began = time.monotonic()
@@ -48,36 +50,35 @@ def train_in_fp32(spec_file: Path) -> tuple[float, float]:
     open_workload(spec.workload, Backend.detect().device).load()
     torch.optim.SGD([torch.zeros(1)], 1.0)  # the first optimizer imports much of torch
     imports = peak_megabytes()
-    plain.run(plain.rig_for(spec_file, precision="fp32"), subjects.BUDGET["steps"])
+    plain.run(plain.live_task(spec_file, precision="fp32"), subjects.BUDGET["steps"])
     return peak_megabytes(), imports
 
 
 def diagnose(spec: Path, facts: Facts | None = None) -> tuple[float, int, int, int]:
     """The peak memory, the replays that the search for regions took, the faults, and the modules."""
     keep_freed_memory()
-    rig, replays = plain.rig_for(spec), []
+    live, replays = plain.live_task(spec), []
     plan = Plan(
         stage="allowlist",
-        settings=rig.settings,
+        settings=live.settings,
         steps=subjects.BUDGET["steps"],
         seed=0,
         probe=True,
         sweep_seconds=subjects.BUDGET["scan_seconds"],
     )
-    examination = Examination(rig, plan, facts.hard if facts else ())
-    cure = examination.curer.cure
+    extend = probe.extend
 
-    def counted(*args: object, **kwargs: object) -> bool:
-        before = rig.forward_passes
-        cured = cure(*args, **kwargs)
-        replays.append(rig.forward_passes - before)
-        return cured
+    def counted(*args: object) -> object:
+        before = live.passes
+        cure = extend(*args)
+        replays.append(live.passes - before)
+        return cure
 
-    examination.curer.cure = counted
-    record = examination.run()
+    probe.extend = counted
+    record = Trial(live, plan, facts.hard if facts else ()).run()
     assert record.stable and record.added, record.findings
     faults = sum(finding.severity == "fault" for finding in record.findings)
-    return peak_megabytes(), sum(replays), faults, len(list(rig.model.modules()))
+    return peak_megabytes(), sum(replays), faults, len(list(live.model.modules()))
 
 
 def coordinate(folder: Path, trials: int) -> float:

@@ -1,5 +1,8 @@
 """What every kind of workload must do. Each kind subclasses this, in its own environment."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import yaml
@@ -37,15 +40,19 @@ class WorkloadContract:
         assert reply.error is None
         return {check.name: check for check in reply.checks}
 
+    def winning(self):
+        regions = [{"module": module} for module in self.modules]
+        return {"lr": 1.25e-4, "batch_size": 3, "loss_weights": {self.term: 0.5}, "fp32": regions}
+
+    def check_released_file(self, folder, launcher, name):
+        """The fixture is what e34cc8e emitted for `winning` in bf16."""
+        spec, facts, winner, study = self.emit(folder, launcher, precision="bf16", **self.winning())
+        shutil.copy(Path(__file__).parent / "fixtures" / "emitted-format-1" / name, study)
+        assert [check for check in self.checks(spec, facts, winner, study, launcher).values() if not check.passed] == []
+
     @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
     def test_the_trainer_runs_with_what_was_emitted(self, tmp_path, launcher, precision):
-        winning = {
-            "lr": 1.25e-4,
-            "batch_size": 3,
-            "loss_weights": {self.term: 0.5},
-            "fp32": [{"module": m} for m in self.modules],
-        }
-        checks = self.checks(*self.emit(tmp_path, launcher, precision=precision, **winning), launcher)
+        checks = self.checks(*self.emit(tmp_path, launcher, precision=precision, **self.winning()), launcher)
         assert [check for check in checks.values() if not check.passed] == []
         assert checks["learning rate"].found == "0.000125"
         assert checks["batch size"].found == "3"

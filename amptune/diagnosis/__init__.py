@@ -1,1 +1,1 @@
-"""The fp32 twin, the operator tracer, and the search for the smallest allowlist."""
+"""Compare a step with its fp32 twin, blame an operator, and find a cure. It knows no Task, dataset or framework."""

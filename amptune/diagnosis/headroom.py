@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from amptune.diagnosis.sites import Site
-from amptune.diagnosis.tracer import Op, Tracer
+from amptune.diagnosis.trace.sites import Site
+from amptune.diagnosis.trace.tracer import Op, Tracer
 from amptune.study.records import Finding, Headroom
 
 LIMIT = 65504.0  # of fp16; bf16 has the range of fp32
@@ -37,7 +37,7 @@ def peaks(trace: Tracer) -> Peaks:
 
 
 @dataclass(frozen=True)
-class Ceiling:
+class PeakLimit:
     """No half value may reach this, apart from known constants."""
 
     value: float
@@ -49,7 +49,7 @@ class Ceiling:
         return next(((op, size) for op, size in sizes if size >= self.value and size not in self.constants), None)
 
 
-class Outlook:
+class PeakTrend:
     """The peaks of several batches at a trial's start, of the same batches at its end, and of `others` then."""
 
     def __init__(self, start: Sequence[Peaks], end: Sequence[Peaks], others: Sequence[Peaks], steps: int) -> None:
@@ -79,14 +79,14 @@ class Outlook:
         near = (site for site, (_, end) in self.sites.items() if end * TREND_BELOW > LIMIT)
         return {site for site in near if self.steps_left(site) < HORIZON * self.steps}
 
-    def ceiling(self) -> Ceiling | None:
+    def limit(self) -> PeakLimit | None:
         """The level that a region must bring every value under, if any is too close."""
         climbing = self.climbing()
         for site, (start, end) in sorted(self.sites.items(), key=lambda item: max(item[1])):
             if site in climbing:
-                return Ceiling(0.99 * end, self.constants, self.trend(site))
+                return PeakLimit(0.99 * end, self.constants, self.trend(site))
             if max(start, end) * REGION_BELOW > LIMIT:
-                return Ceiling(LIMIT / REGION_BELOW, self.constants)
+                return PeakLimit(LIMIT / REGION_BELOW, self.constants)
         return None
 
     def warning(self) -> Finding | None:

@@ -1,129 +1,195 @@
-"""Run one step again: in half precision, as its fp32 twin, or as a twin with disturbed weights."""
+"""A `Step` for any model whose loss is a function that we can call."""
 
 import copy
-import math
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
+from torch import nn
 
-from amptune.diagnosis.sites import NOWHERE, Site, Sites
-from amptune.diagnosis.tracer import Event, Tracer
+from amptune.diagnosis.dropout import SameDropout
+from amptune.diagnosis.step import Regions, Replay, Samples, Step, StepResult
+from amptune.diagnosis.trace.sites import Sites
+from amptune.diagnosis.trace.tracer import Tracer
+from amptune.emulation.backend import Backend, half_dtype
 from amptune.errors import AmptuneError
-from amptune.formats.modes import Mode
-from amptune.precision.backend import half_dtype
-from amptune.precision.compat import HALF, OperatorMode, first_nonfinite
-from amptune.precision.dropout import SameDropout
-from amptune.precision.state import FiniteBuffers
-from amptune.trial.footprint import is_out_of_memory
-from amptune.trial.rig import Rig, Step, Weights
+from amptune.formats.modes import FP32, Mode
+from amptune.runtime import regions
+from amptune.runtime.compat import first_nonfinite, is_out_of_memory
+from amptune.runtime.nested import place
+from amptune.runtime.state import FiniteBuffers, ModuleState, RandomState, Values
 
 SKETCH = 1021  # numbers kept of each gradient; distances between sketches are within a few percent
 
+Terms = dict[str, torch.Tensor]
 
-@dataclass
-class Pass:
-    """What one forward and backward pass gave."""
 
-    terms: dict[str, float] = field(default_factory=dict)
-    grads: dict[str, torch.Tensor] = field(default_factory=dict)  # sketched and unscaled
-    error: str | None = None
-    error_site: Site = NOWHERE
-    bad_buffer: str | None = None
-    trace: Tracer | None = None
-    origin: Event | None = None  # of the first non-finite term, gradient or buffer
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Everything besides the batch that decides what a step computes."""
+
+    weights: tuple[torch.Tensor, ...]  # on the CPU
+    attributes: Values
+    random: RandomState
+
+
+class LiveModel:
+    """A model on its device and in its precision, with the function that gives its loss terms."""
+
+    def __init__(self, model: nn.Module, losses: Callable[[Any, Any], Terms], mode: Mode, backend: Backend) -> None:
+        self.model, self.losses, self.mode, self.backend = model.to(backend.device), losses, mode, backend
+        if mode.half_weights:
+            model.to(half_dtype(mode))
+        self.parameters = dict(model.named_parameters())
+        self.attributes, self.buffers = ModuleState(model), FiniteBuffers(model)
+        self.sites = Sites(model, outermost=ModelStep.run.__code__)
+        self.own_regions, self.added_regions = regions.applied(model), Regions()
+        self.passes = 0
+        self.last_mode = mode  # of the latest forward pass
+
+    def forward(self, batch: Any, mode: Mode, training: bool = True) -> Terms:
+        """The unweighted loss terms. The caller holds `backend.arithmetic(mode)`."""
+        self.passes, self.last_mode = self.passes + 1, mode
+        if mode.half_weights or not self.backend.emulated:
+            batch = place(batch, self.backend.device, half_dtype(mode if mode.half_weights else FP32))
+        with self.backend.autocast(mode):
+            return self.losses(self.model, batch) if training else self.evaluate(batch)
+
+    def evaluate(self, batch: Any) -> Terms:
+        return self.losses(self.model, batch)
+
+    def total(self, terms: Terms) -> torch.Tensor:
+        first, *rest = terms.values()
+        return sum(rest, first)
+
+    def zero_grad(self) -> None:
+        """Without the walk over every module that `Module.zero_grad` takes."""
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def use_regions(self, added: Regions) -> None:
+        if added != self.added_regions:
+            regions.remove(self.model)
+            self.added_regions = added
+            regions.apply(self.model, (*self.own_regions, *added))
+
+    def snapshot(self) -> Snapshot:
+        weights = tuple(p.detach().to("cpu", copy=True) for p in self.parameters.values())
+        return Snapshot(weights, self.attributes.capture(), RandomState.capture())
+
+    def rewind(self, snapshot: Snapshot) -> None:
+        """Go back for good, to train from there."""
+        self.zero_grad()
+        for parameter, value in zip(self.parameters.values(), snapshot.weights):
+            parameter.data.copy_(value)
+        self.attributes.restore(snapshot.attributes)
+        snapshot.random.restore()
+
+    @contextmanager
+    def visit(self, snapshot: Snapshot | None, mode: Mode, added: Regions | None = None) -> Iterator[None]:
+        """Be at `snapshot` (or stay) for a while, with the weights that `mode` needs, and then come back."""
+        now = [(p, p.data, p.grad) for p in self.parameters.values()]
+        attributes, random, in_force = self.attributes.capture(), RandomState.capture(), self.added_regions
+        widen = self.mode.half_weights and not mode.half_weights
+        try:
+            self.use_regions(in_force if added is None else added)
+            self.zero_grad()
+            for (parameter, data, _), value in zip(now, snapshot.weights if snapshot else [n[1] for n in now]):
+                dtype = torch.float32 if widen and data.is_floating_point() else data.dtype
+                parameter.data = value.to(data.device, dtype, copy=True)
+            if snapshot is not None:
+                self.attributes.restore(snapshot.attributes)
+                snapshot.random.restore()
+            if widen:
+                self.model.float()
+            yield
+        finally:
+            self.zero_grad()
+            for parameter, data, grad in now:
+                parameter.data, parameter.grad = data, grad
+            self.attributes.restore(attributes)
+            random.restore()
+            self.use_regions(in_force)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelStep:
+    live: LiveModel
+    start: Snapshot
+    batch: Any
+    number: int = 0
+    training: bool = True
+    same_dropout: bool = True  # as its twin, on CUDA; otherwise as when the step first ran
 
     @property
-    def bad_term(self) -> str | None:
-        return next((name for name, value in self.terms.items() if not math.isfinite(value)), None)
+    def model(self) -> nn.Module:
+        return self.live.model
 
     @property
-    def forward_ok(self) -> bool:
-        return self.error is None and self.bad_term is None and self.bad_buffer is None
+    def sites(self) -> Sites:
+        return self.live.sites
 
-    @property
-    def ok(self) -> bool:
-        return self.forward_ok and all(bool(grad.isfinite().all()) for grad in self.grads.values())
+    def load(self) -> Any:
+        return copy.deepcopy(self.batch)
 
-    def symptom(self) -> str:
-        if self.error is not None:
-            return f"the step raises {self.error}"
-        if self.bad_term is not None:
-            return f"{self.bad_term} is {self.terms[self.bad_term]}"
-        if self.bad_buffer is not None:
-            return f"the buffer {self.bad_buffer} is not finite"
-        return "the loss is finite but its gradient is not"
-
-
-class Replayer:
-    """Leaves the model at the step that it ran: restore a moment before training on."""
-
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
-        self.sites = Sites(rig.model)
-        self._buffers = FiniteBuffers(rig.model)
-
-    def tracer(self, keep_samples: bool = False) -> Tracer:
-        return Tracer(self.sites, keep_samples)
-
-    def run(self, step: Step, mode: Mode, scale: float = 1.0, watch: OperatorMode | None = None) -> Pass:
-        rig = self.rig
-        batch = rig.load(step.draw) if step.batch is None and step.draw else copy.deepcopy(step.batch)
-        rig.restore(step, widen=rig.mode.half_weights and not mode.half_weights)
-        result = Pass(trace=watch if isinstance(watch, Tracer) else None)
-        terms: dict[str, torch.Tensor] = {}
-        with ExitStack() as stack:
-            if not step.training:
-                for module in rig.model.modules():
-                    stack.callback(setattr, module, "training", module.training)
-                rig.model.eval()
-                stack.enter_context(torch.no_grad())
-            stack.enter_context(rig.backend.arithmetic(mode))
-            if step.same_dropout and not rig.backend.emulated:
-                stack.enter_context(SameDropout())
-            if watch is not None:
-                stack.enter_context(watch)
-            try:
-                terms = rig.forward(batch, mode, step.training)
-                if step.training and (total := rig.total(terms)).requires_grad:
-                    (total.float() * scale).backward()
-            except Exception as error:
-                if is_out_of_memory(error) or isinstance(error, AmptuneError):
-                    raise
-                result.error = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
-                result.error_site = self.sites.of_error(error)
-        self._collect(result, terms, scale)
+    def run(self, how: Replay) -> StepResult:
+        live, batch, result, terms = self.live, self.load(), StepResult(), Terms()
+        with live.visit(self.start, how.mode, how.regions):
+            with self._running(how):
+                try:
+                    terms = live.forward(batch, how.mode, self.training)
+                    if self.training and (total := live.total(terms)).requires_grad:
+                        (total.float() * how.loss_scale).backward()
+                except Exception as error:
+                    if is_out_of_memory(error) or isinstance(error, AmptuneError):
+                        raise
+                    result.error = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+                    result.error_site = live.sites.of_error(error)
+            grads = {name: p.grad for name, p in live.parameters.items() if p.grad is not None}
+            result.terms = {name: term.item() for name, term in terms.items()}
+            result.grads = {name: sketch(grad) / how.loss_scale for name, grad in grads.items()}
+            result.bad_buffer = first_nonfinite(live.buffers.now())
+            if isinstance(how.watch, Tracer) and not result.ok:
+                writers = map(how.watch.writer, (*terms.values(), *grads.values()))
+                result.origin = next((op.origin for op in writers if op is not None and op.origin), None)
         return result
 
-    def _collect(self, result: Pass, terms: dict[str, torch.Tensor], scale: float) -> None:
-        rig = self.rig
-        grads = {name: p.grad for name, p in rig.parameters.items() if p.grad is not None}
-        result.terms = {name: term.item() for name, term in terms.items()}
-        result.grads = {name: _sketch(grad) / scale for name, grad in grads.items()}
-        result.bad_buffer = first_nonfinite(self._buffers.now())
-        if result.trace is not None and not result.ok:
-            writers = (result.trace.writer(tensor) for tensor in (*terms.values(), *grads.values()))
-            result.origin = next((op.origin for op in writers if op is not None and op.origin), None)
-        rig.zero_grad()
+    @contextmanager
+    def _running(self, how: Replay) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self.training:
+                for module in self.model.modules():
+                    stack.callback(setattr, module, "training", module.training)
+                self.model.eval()
+                stack.enter_context(torch.no_grad())
+            stack.enter_context(self.live.backend.arithmetic(how.mode))
+            if self.same_dropout and not self.live.backend.emulated:
+                stack.enter_context(SameDropout())
+            if how.watch is not None:
+                stack.enter_context(how.watch)
+            yield
 
-    def disturbed(self, step: Step, seed: int, dtype: torch.dtype | None = None) -> Step:
-        """`step`, with its weights moved at the rounding level of the rig's half type, and kept as `dtype`."""
+    def nudged(self, seed: int, rounding: float) -> Step:
         generator = torch.Generator().manual_seed(seed)
-        level = torch.finfo(half_dtype(self.rig.mode)).eps / 2
-
-        def moved(value: torch.Tensor) -> torch.Tensor:
-            noisy = torch.randn(value.shape, generator=generator).mul_(level).add_(1) * value
-            return noisy.to(dtype or value.dtype) if value.dtype in HALF else noisy
-
-        return replace(
-            step, weights=Weights(tuple(moved(v) if v.is_floating_point() else v for v in step.weights.values))
+        weights = tuple(
+            torch.randn(w.shape, generator=generator).mul_(rounding).add_(1) * w if w.is_floating_point() else w
+            for w in self.start.weights
         )
+        return replace(self, start=replace(self.start, weights=weights))
+
+    def narrowed(self, passing: Step) -> Sequence[Step]:
+        return ()
+
+    def samples(self) -> Samples:
+        return Samples("this batch")
 
 
-def _sketch(grad: torch.Tensor) -> torch.Tensor:
-    """A short vector with the same distances: rows of the gradient, summed with random signs."""
-    flat = grad.detach().to_dense().reshape(-1)
+def sketch(tensor: torch.Tensor) -> torch.Tensor:
+    """A short vector with the same distances: rows of the tensor, summed with random signs."""
+    flat = tensor.detach().to_dense().reshape(-1)
     flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat.float()
     rows = len(flat) // SKETCH
     if rows < 2:

@@ -6,20 +6,20 @@ at the half type's rounding level.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
-from amptune.diagnosis import faults, headroom
-from amptune.diagnosis.drift import drifts
-from amptune.diagnosis.faults import Fault, term_gap
-from amptune.diagnosis.replay import Pass, Replayer
-from amptune.diagnosis.sites import Site
-from amptune.diagnosis.tracer import Event, Tracer
-from amptune.precision.backend import half_dtype
-from amptune.precision.scaler import INITIAL_SCALE, MIN_SCALE
-from amptune.trial.rig import FP32, Step
+from amptune.diagnosis import blame, headroom
+from amptune.diagnosis.blame import Blame, Traced, term_gap
+from amptune.diagnosis.step import Regions, Replay, Step, StepResult
+from amptune.diagnosis.trace.deviation import deviations
+from amptune.diagnosis.trace.sites import Site
+from amptune.diagnosis.trace.tracer import NonFinite, Tracer
+from amptune.emulation.backend import half_dtype
+from amptune.formats.modes import FP32, INITIAL_SCALE, MIN_SCALE, Mode
 
 GRADIENT_LIMIT = 0.2  # |g_half - g_twin| / |g_twin|
 TERM_LIMIT = 0.25
@@ -32,14 +32,23 @@ FLOOR_DRAWS = 3
 SCALE_STRIDE = 256.0
 
 
-@dataclass
-class Reading:
-    """One step, judged."""
+class Quantity(NamedTuple):
+    """What is compared: a loss term, one parameter's gradient, or with neither the whole gradient."""
+
+    term: str | None = None
+    parameter: str | None = None
+
+
+Gaps = dict[Quantity, float]  # relative distances from the twin
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One step, beside its twin."""
 
     step: Step
-    twin_fails: bool = False
-    hard: list[Fault] = field(default_factory=list)  # one step is proof
-    silent: Fault | None = None  # finite, but far from the twin
+    hard: tuple[Blame, ...] = ()  # an exception, inf or NaN: one step is proof
+    silent: Blame | None = None  # finite, but far from the twin
     clear: bool = False  # the silent fault stands out from the floor
     located: bool = False  # and arithmetic, not a flipped choice, is behind it
     jump: float = 0.0  # the error of the operator that is blamed for it
@@ -49,172 +58,163 @@ class Reading:
     work: int = 0
 
 
-class Judge:
-    def __init__(self, replayer: Replayer) -> None:
-        self.replayer = replayer
-        self.mode = replayer.rig.mode
-        self.scale = INITIAL_SCALE if self.mode.scales_loss else 1.0  # the last one that worked
-        self._twins: WeakKeyDictionary[Step, Pass] = WeakKeyDictionary()
-        self._floors: WeakKeyDictionary[Step, list[dict[str, float]]] = WeakKeyDictionary()
-        self._traced_twin: tuple[Step, float, Pass] | None = None  # traces are large: only the last is kept
+class Twins:
+    """Compares steps in `mode` with their twins. It remembers the twins, and the loss scale that last worked."""
 
-    def twin(self, step: Step) -> Pass:
+    def __init__(self, mode: Mode) -> None:
+        self.mode, self.rounding = mode, torch.finfo(half_dtype(mode)).eps / 2
+        self.scale = INITIAL_SCALE if mode.scales_loss else 1.0
+        self._twins: WeakKeyDictionary[Step, StepResult] = WeakKeyDictionary()
+        self._floors: WeakKeyDictionary[Step, list[Gaps]] = WeakKeyDictionary()
+        self._traced: tuple[Step, float, Traced] | None = None  # traces are large: only the last is kept
+
+    def of(self, step: Step) -> StepResult:
         if step not in self._twins:
-            self._twins[step] = self.replayer.run(step, FP32)
+            self._twins[step] = step.run(Replay(FP32))
         return self._twins[step]
 
-    def read(self, step: Step, silent: bool = True, ceiling: headroom.Ceiling | None = None) -> Reading:
-        if not self.twin(step).ok:
-            return Reading(step, twin_fails=True)
-        reading = Reading(step)
-        if self.mode.half is None:
-            return reading
-        half, trace = self._half(step, self.scale)
-        reading.hard = self._hard(step, half, trace, backward=False)
-        if not reading.hard and not half.ok:
-            half, trace = self._lower_scale(step, half, trace)
-            if not half.ok:
-                reading.hard = self._hard(step, half, trace, backward=True)
-        for op in trace.ops:
-            reading.work += op.flops
-            if op.flops and op.half:
-                reading.half_work[op.site] = reading.half_work.get(op.site, 0) + op.flops
-        reading.peaks = headroom.peaks(trace)
-        if not reading.hard and ceiling is not None and (above := ceiling.first_above(trace)):
-            reading.hard = [faults.from_peak(*above, ceiling.trend)]
-        if silent and step.training and not reading.hard:
-            self._silent(reading, half, trace)
-        return reading
+    def compare(
+        self, step: Step, regions: Regions = (), silent: bool = True, limit: headroom.PeakLimit | None = None
+    ) -> Comparison:
+        """Without `silent`, only hard faults are looked for. A step whose twin fails has none of either."""
+        if not self.of(step).ok or self.mode.half is None:
+            return Comparison(step)
+        half = self._half(step, regions, self.scale)
+        hard = self._hard(step, half, backward=False)
+        if not hard and not half.result.ok:
+            half = self._lower_scale(step, regions, half)
+            hard = [] if half.result.ok else self._hard(step, half, backward=True)
+        if not hard and limit is not None and (above := limit.first_above(half.trace)):
+            hard = [blame.for_peak(*above, limit.trend)]
+        half_work: dict[Site, int] = {}
+        for op in (op for op in half.trace.ops if op.flops and op.half):
+            half_work[op.site] = half_work.get(op.site, 0) + op.flops
+        work = sum(op.flops for op in half.trace.ops)
+        found = Comparison(step, tuple(hard), peaks=headroom.peaks(half.trace), half_work=half_work, work=work)
+        return self._silent(found, regions, half) if silent and step.training and not hard else found
 
-    def _half(self, step: Step, scale: float, keep_samples: bool = False) -> tuple[Pass, Tracer]:
-        trace = self.replayer.tracer(keep_samples)
-        return self.replayer.run(step, self.mode, scale, trace), trace
+    def _half(self, step: Step, regions: Regions, scale: float, keep_samples: bool = False) -> Traced:
+        trace = Tracer(step.sites, keep_samples)
+        return Traced(step.run(Replay(self.mode, regions, scale, trace)), trace)
 
-    def _twin_with_trace(self, step: Step, scale: float) -> tuple[Pass, Tracer]:
-        if self._traced_twin is None or self._traced_twin[:2] != (step, scale):
-            self._traced_twin = None
-            self._traced_twin = step, scale, self.replayer.run(step, FP32, scale, self.replayer.tracer(True))
-        twin = self._traced_twin[2]
-        assert twin.trace is not None
-        return twin, twin.trace
+    def _traced_twin(self, step: Step, scale: float) -> Traced:
+        if self._traced is None or self._traced[:2] != (step, scale):
+            self._traced, trace = None, Tracer(step.sites, keep_samples=True)
+            self._traced = step, scale, Traced(step.run(Replay(FP32, None, scale, trace)), trace)
+        return self._traced[2]
 
-    def _hard(self, step: Step, half: Pass, trace: Tracer, backward: bool) -> list[Fault]:
+    def _hard(self, step: Step, half: Traced, backward: bool) -> list[Blame]:
         """An exception, or inf or NaN at a place where the twin makes none."""
-        events = [e for e in trace.events if e.op.backward == backward and not (e.is_mask and half.forward_ok)]
-        if not events and half.forward_ok and not backward:
+        runs = half.result.forward_ok
+        origins = [o for o in half.trace.nonfinite if o.op.backward == backward and not (o.is_mask and runs)]
+        if not origins and runs and not backward:
             return []
-        twin, twin_trace = self._twin_with_trace(step, MIN_SCALE if backward and self.mode.scales_loss else self.scale)
-        intended = {(event.op.site, event.op.backward) for event in twin_trace.events}
-        own: dict[object, Event] = {}
-        for event in sorted(events, key=lambda event: event.is_mask):
-            if (event.op.site, event.op.backward) not in intended and not (own and event.is_mask):
-                own.setdefault((event.op.site.code, event.op.site.line), event)
-        if half.error is not None and all(event.is_mask for event in own.values()):
-            return [faults.from_exception(half, self.mode)]
-        if not own and (backward or not half.forward_ok):  # fp32 has infinities there too, but survives them
-            if not (origin := half.origin or next(iter(events), None)):
-                return [faults.from_exception(half, self.mode)]
-            own[None] = origin
-        return [faults.from_event(event, half, twin, self.mode) for event in own.values()]
+        twin = self._traced_twin(step, MIN_SCALE if backward and self.mode.scales_loss else self.scale)
+        intended = {(origin.op.site, origin.op.backward) for origin in twin.trace.nonfinite}
+        own: dict[object, NonFinite] = {}
+        for origin in sorted(origins, key=lambda origin: origin.is_mask):
+            if (origin.op.site, origin.op.backward) not in intended and not (own and origin.is_mask):
+                own.setdefault((origin.op.site.code, origin.op.site.line), origin)
+        if half.result.error is not None and all(origin.is_mask for origin in own.values()):
+            return [blame.for_exception(half, self.mode)]
+        if not own and (backward or not runs):  # fp32 has infinities there too, but survives them
+            if not (first := half.result.origin or next(iter(origins), None)):
+                return [blame.for_exception(half, self.mode)]
+            own[None] = first
+        return [blame.for_nonfinite(origin, half, twin, self.mode) for origin in own.values()]
 
-    def _lower_scale(self, step: Step, half: Pass, trace: Tracer) -> tuple[Pass, Tracer]:
+    def _lower_scale(self, step: Step, regions: Regions, half: Traced) -> Traced:
         """A backward overflow that a lower loss scale removes is the scaler's business."""
         scale = self.scale
-        while self.mode.scales_loss and not half.ok and scale > MIN_SCALE:
+        while self.mode.scales_loss and not half.result.ok and scale > MIN_SCALE:
             scale = max(scale / SCALE_STRIDE, MIN_SCALE)
-            half, trace = self._half(step, scale)
-        if half.ok:
+            half = self._half(step, regions, scale)
+        if half.result.ok:
             self.scale = scale
-        return half, trace
+        return half
 
-    def _raise_scale(self, step: Step, half: Pass, trace: Tracer) -> tuple[Pass, Tracer]:
+    def _raise_scale(self, step: Step, regions: Regions, half: Traced) -> Traced:
         """Go back up to the scale at which the scaler would settle, before blaming underflow."""
-        peak = max((op.peak for op in trace.ops if op.backward and op.half), default=0.0)
+        peak = max((op.peak for op in half.trace.ops if op.backward and op.half), default=0.0)
         room = 2.0 ** math.floor(math.log2(torch.finfo(torch.float16).max / peak)) if peak else math.inf
         scale = min(self.scale * room, INITIAL_SCALE)
         while scale > self.scale:
-            higher, higher_trace = self._half(step, scale)
-            if higher.ok:
+            if (higher := self._half(step, regions, scale)).result.ok:
                 self.scale = scale
-                return higher, higher_trace
+                return higher
             scale /= 4
-        return half, trace
+        return half
 
-    def _silent(self, reading: Reading, half: Pass, trace: Tracer) -> None:
-        step, twin = reading.step, self.twin(reading.step)
-        rounds_integers = any(op.lost_integers for op in trace.ops)
-        excess = self._excess(half, twin, trace, rounds_integers)
+    def _silent(self, found: Comparison, regions: Regions, half: Traced) -> Comparison:
+        step, twin, dtype = found.step, self.of(found.step), half_dtype(self.mode)
+        rounds_integers = any(op.lost_integers for op in half.trace.ops)
+        excess = _excess(step, half, twin, rounds_integers)
         if excess and self.mode.scales_loss and self.scale < INITIAL_SCALE:
-            half, trace = self._raise_scale(step, half, trace)
-            excess = self._excess(half, twin, trace, rounds_integers)
-        reading.gap = max(gap for name, gap in self._gaps(half, twin).items() if not name.startswith("the gradient of"))
-        if not excess:
-            return
-        clear = self._above_floor(step, excess)
-        if not clear and all(name.startswith("the gradient of") for name in excess):
-            return
-        half, trace = self._half(step, self.scale, keep_samples=True)
-        found = drifts(trace, self._twin_with_trace(step, self.scale)[1], half_dtype(self.mode))
-        name = max(clear or excess, key=lambda name: (name == "the gradient", excess[name]))
-        if name.startswith("the gradient of"):
-            found = [drift for drift in found if drift.cause == "underflow" and drift.twin_peak > FAINTEST * self.scale]
+            half = self._raise_scale(step, regions, half)
+            excess = _excess(step, half, twin, rounds_integers)
+        found = replace(
+            found, gap=max(gap for what, gap in _gaps(step, half.result, twin).items() if not what.parameter)
+        )
+        clear = self._above_floor(step, excess) if excess else []
+        if not clear and all(what.parameter for what in excess):
+            return found
+        half = self._half(step, regions, self.scale, keep_samples=True)
+        apart = deviations(half.trace, self._traced_twin(step, self.scale).trace, dtype)
+        worst = max(clear or excess, key=lambda what: (what == Quantity(), excess[what]))
+        if worst.parameter:
+            apart = [one for one in apart if one.cause == "underflow" and one.twin_peak > FAINTEST * self.scale]
         # A matching or a top-k that flips between near-equal scores trains just as well, and explains any
         # distance from the twin. Beside one, only a region that removes the distance proves a fault.
-        if any(drift.cause == "tie" for drift in found) and not rounds_integers:
+        if any(one.cause == "tie" for one in apart) and not rounds_integers:
             clear = []
-        found = [drift for drift in found if drift.cause != "tie"]
-        if not found and not name.startswith("the gradient of") and clear:
-            found = drifts(trace, self._twin_with_trace(step, self.scale)[1], half_dtype(self.mode), gradual=True)
-        if found:
-            detail = f"{name} is off by {excess[name]:.0%} from fp32's"
-            term = name.removeprefix("the term ")
-            if term in twin.terms:
-                detail = f"{term} is {half.terms.get(term, 0.0):.4g}; in fp32 it is {twin.terms[term]:.4g}"
-            reading.silent = faults.from_drift(found, half, twin, max(excess.values()), detail, self.mode)
-            reading.clear, reading.jump = bool(clear), max(drift.error for drift in found[:3])
-            reading.located = found[0].cause in ("arithmetic", "underflow") or rounds_integers
+        apart = [one for one in apart if one.cause != "tie"]
+        if not apart and not worst.parameter and clear:
+            apart = deviations(half.trace, self._traced_twin(step, self.scale).trace, dtype, gradual=True)
+        if not apart:
+            return found
+        detail = (
+            f"the gradient{f' of {worst.parameter}' * bool(worst.parameter)} is off by {excess[worst]:.0%} from fp32's"
+        )
+        if term := worst.term:
+            detail = f"{term} is {half.result.terms.get(term, 0.0):.4g}; in fp32 it is {twin.terms[term]:.4g}"
+        return replace(
+            found,
+            silent=blame.for_deviation(apart, half, twin, max(excess.values()), detail, self.mode),
+            clear=bool(clear),
+            jump=max(one.error for one in apart[:3]),
+            located=apart[0].cause in ("arithmetic", "underflow") or rounds_integers,
+        )
 
-    def _excess(self, half: Pass, twin: Pass, trace: Tracer, strict: bool) -> dict[str, float]:
-        """The measures in which `half` is past its absolute limit."""
-        underflows = any(op.backward and op.underflows for op in trace.ops)
-        limits = {"the gradient": GRADIENT_LIMIT, "the term": TERM_LIMIT}
-        excess = {}
-        for name, gap in self._gaps(half, twin).items():
-            if name.startswith("the gradient of"):
-                limit = PARAMETER_LIMIT if underflows else math.inf
-            else:
-                limit = limits["the term" if name.startswith("the term") else name] * (STRICTER if strict else 1)
-            if gap > limit:
-                excess[name] = gap
-        return excess
-
-    def _above_floor(self, step: Step, excess: dict[str, float]) -> list[str]:
-        floors = self._floors.setdefault(step, [])
-        clear = list(excess)
+    def _above_floor(self, step: Step, excess: Gaps) -> list[Quantity]:
+        floors, clear = self._floors.setdefault(step, []), list(excess)
         for draw in range(FLOOR_DRAWS):
             if draw == len(floors):
-                floors.append(
-                    self._gaps(
-                        self.replayer.run(self.replayer.disturbed(step, draw, torch.float32), FP32), self.twin(step)
-                    )
-                )
-            clear = [name for name in clear if excess[name] > FLOORS * floors[draw].get(name, 0.0)]
-            if not clear:
+                floors.append(_gaps(step, step.nudged(draw, self.rounding).run(Replay(FP32)), self.of(step)))
+            if not (clear := [what for what in clear if excess[what] > FLOORS * floors[draw].get(what, 0.0)]):
                 break
         return clear
 
-    def _gaps(self, other: Pass, twin: Pass) -> dict[str, float]:
-        rig = self.replayer.rig
-        major = MINOR_TERM * sum(map(abs, twin.terms.values()))
-        gaps = {
-            f"the term {name}": term_gap(other.terms.get(name, 0.0), value)
-            for name, value in twin.terms.items()
-            if abs(value) > major
-        }
-        distance = size = 0.0
-        for name, grad in twin.grads.items():
-            apart, length = (other.grads.get(name, 0 * grad) - grad).norm().item(), grad.norm().item()
-            distance, size = math.hypot(distance, apart), math.hypot(size, length)
-            if length > FAINTEST * math.sqrt(rig.parameters[name].numel()):
-                gaps[f"the gradient of {name}"] = apart / length
-        return {**gaps, "the gradient": distance / size if size else 0.0}
+
+def _excess(step: Step, half: Traced, twin: StepResult, strict: bool) -> Gaps:
+    """The quantities in which `half` is past its absolute limit."""
+    underflows = any(op.backward and op.underflows for op in half.trace.ops)
+
+    def limit(what: Quantity) -> float:
+        if what.parameter:
+            return PARAMETER_LIMIT if underflows else math.inf
+        return (TERM_LIMIT if what.term else GRADIENT_LIMIT) * (STRICTER if strict else 1)
+
+    return {what: gap for what, gap in _gaps(step, half.result, twin).items() if gap > limit(what)}
+
+
+def _gaps(step: Step, other: StepResult, twin: StepResult) -> Gaps:
+    major = MINOR_TERM * sum(map(abs, twin.terms.values()))
+    gaps = {Quantity(term=t): term_gap(other.terms.get(t, 0.0), v) for t, v in twin.terms.items() if abs(v) > major}
+    distance = size = 0.0
+    parameters = dict(step.model.named_parameters())
+    for name, grad in twin.grads.items():
+        apart, length = (other.grads.get(name, 0 * grad) - grad).norm().item(), grad.norm().item()
+        distance, size = math.hypot(distance, apart), math.hypot(size, length)
+        if length > FAINTEST * math.sqrt(parameters[name].numel()):
+            gaps[Quantity(parameter=name)] = apart / length
+    return {**gaps, Quantity(): distance / size if size else 0.0}

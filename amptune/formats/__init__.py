@@ -1,1 +1,1 @@
-"""Text files that need only PyYAML: forgiving reads, atomic writes, and the allowlist."""
+"""Text files, without the heavy dependencies: forgiving reads, atomic writes, and the allowlist."""

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from amptune.errors import AmptuneError
 
+INITIAL_SCALE = 2.0**16  # of torch's loss scaler
+MIN_SCALE = 2.0**-8  # a loss scale below this only ever falls further
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -36,6 +39,7 @@ MODES = {
         Mode("pure-bf16", "bfloat16"),
     )
 }
+FP32 = MODES["fp32"]
 
 
 def mode_name(text: object) -> str:

@@ -5,7 +5,7 @@ keep the last of two equal keys silently, and expand aliases without limit.
 """
 
 import ast
-import codecs
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from charset_normalizer import from_bytes
 
 from amptune.errors import AmptuneError
 
 MAX_BYTES = 256 * 1024  # real specs are under 4 KiB; PyYAML parses this much in about a second
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # counted with aliases expanded
+
+# In order of preference. Left free to choose among all that it knows, the library misreads Windows-1252.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
 
 Key = tuple[str | int, ...]
 
@@ -109,24 +113,14 @@ def inline(value: Any) -> str:
 
 
 def _decode(raw: bytes, name: str) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding).rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-        text = re.sub(r"\r\n?", "\n", text)
-        text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)  # pasted from a web page
-        text = text.replace(":\xa0", ": ")
-        return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
-    raise AmptuneError(f"{name} is not text in a known encoding: save it as UTF-8")
+    """The library's own favourite is the most natural prose, and it misreads `name: €` in UTF-8. Ours is YAML."""
+    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    best = min(matches, key=lambda m: ("\0" in str(m), ":" not in str(m), _ENCODINGS.index(m.encoding)), default=None)
+    if best is None:
+        raise AmptuneError(f"{name} is not text in a known encoding: save it as UTF-8")
+    text = re.sub(r"\r\n?", "\n", str(best).rstrip("\x1a"))
+    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)  # pasted from a web page
+    return "\n".join(line.rstrip(" \t") for line in text.replace(":\xa0", ": ").split("\n"))
 
 
 def _screen(text: str, name: str) -> None:

@@ -71,7 +71,9 @@ def trial_map(study: Study) -> Plot:
         config = study.result.config if study.result else None
         alike = config is not None and record.settings.loss_weights == config.loss_weights
         past_edge = edge is not None and alike and record.settings.lr >= edge.diverged
-        return "past the edge" if record.stable and record.stage == "repair" and past_edge else record.outcome
+        return (
+            "past the edge" if record.stable and record.settings.precision == "fp32" and past_edge else record.outcome
+        )
 
     traces = [
         scatter(outcome, records, color=colour, symbol=symbol, size=11, opacity=0.8)
@@ -92,7 +94,7 @@ def trial_map(study: Study) -> Plot:
 def compared_runs(study: Study) -> list[TrialRecord]:
     """The half-precision run worth showing, and an fp32 run of the same settings and seed."""
     config = study.result.config if study.result else None
-    examined = [record for record in study.trials if record.stage in ("allowlist", "search")]
+    examined = [record for record in study.trials if record.probed]
     shown = next((r for r in examined if config and r.settings.but(fp32=()) == config.but(fp32=())), None)
     shown = shown or next(iter(examined), None) or next(iter(study.trials), None)
     if shown is None:

@@ -6,14 +6,16 @@ import json
 from amptune.spec import Settings
 from amptune.study.records import Finding, Outcome, Record, Stage, TrialRecord
 
-RAMP_SHARE = 0.4  # of a trial, at most, goes on the warm-up; the rest is spent at the peak rate
+WARMUP_SHARE = 0.4  # of a trial, at most, goes on the warm-up; the rest is spent at the peak rate
 
 
-def ramp_steps(trial_steps: int) -> int:
-    return int(trial_steps * RAMP_SHARE)
+def warmup_steps(trial_steps: int) -> int:
+    return int(trial_steps * WARMUP_SHARE)
 
 
 class Plan(Record):
+    """`stage` is only a label, for reports. What a trial does, and what its record is used for, is in the fields."""
+
     stage: Stage
     settings: Settings
     steps: int
@@ -25,10 +27,19 @@ class Plan(Record):
     memory_gb: float | None = None
     replays: tuple[str, ...] = ()  # digests of the guard's files that it probes
 
+    # Each stage has its own fixed values of these, so the key can leave them out.
+    measure: bool = True  # walk the sampler, and measure memory and the half share
+    seen_before: bool = False  # an earlier trial has probed these settings at their first weights
+    budgeted: bool = False  # it counts against `budget.trials`
+    candidate: bool = False  # its settings can win
+    repairs: bool = False  # it tries settings in place of a base that fails in fp32
+    margin: bool = False  # its settings are bolder than any that would be emitted
+
     @property
     def key(self) -> str:
         """Equal for equal plans, across machines and releases."""
-        text = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        implied = {"measure", "seen_before", "budgeted", "candidate", "repairs", "margin"}
+        text = json.dumps(self.model_dump(mode="json", exclude_defaults=True, exclude=implied), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def ended(self, outcome: Outcome, *findings: Finding, steps: int = 0) -> TrialRecord:

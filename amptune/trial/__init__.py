@@ -1,1 +1,1 @@
-"""One short training: its data, its loop, its health checks and its ranks."""
+"""One short training: probe, train, watch, explain, and go again."""

@@ -8,9 +8,11 @@ from typing import Literal
 
 import torch
 
-from amptune.precision.state import seeded
-from amptune.trial.data import Draw
-from amptune.trial.rig import FP32, Rig, Step, Weights
+from amptune.diagnosis.replay import Snapshot
+from amptune.formats.modes import FP32
+from amptune.runtime.state import seeded
+from amptune.workloads.steps.batches import BatchId
+from amptune.workloads.steps.live_task import LiveTask, TaskStep
 
 # A loss is measured against its starting value, but never against less than this: from a converged
 # checkpoint the first steps can multiply a tiny loss by thousands, harmlessly.
@@ -23,43 +25,39 @@ STATE_PERIOD = 10  # steps between checks of weights and optimizer state, whose 
 
 
 @dataclass(frozen=True)
-class Alarm:
+class BadStep:
+    """A training step that looked wrong. Its cause is not known yet."""
+
     kind: Literal["loss", "gradient", "buffer", "state", "explosion", "scale", "exception", "skip"]
     message: str
     number: int
-    steps: tuple[Step, ...] = ()  # the suspect batches, as they were before anything went wrong
+    steps: tuple[TaskStep, ...] = ()  # the suspect batches, as they were before anything went wrong
     term: str | None = None
     error: BaseException | None = None
 
 
-def fixed_losses(rig: Rig, draws: list[Draw]) -> dict[str, tuple[float, ...]]:
-    """Each unweighted term on the same batches, in fp32, leaving the model as it was."""
-    carried = rig.carried.capture()
-    moment = rig.moment() if rig.mode.half_weights else None
-    values: dict[str, list[float]] = {}
-    try:
-        if moment is not None:
-            rig.restore(moment, widen=True)
-        for draw in draws:
-            with seeded(draw.seed), rig.backend.arithmetic(FP32):
-                for name, term in rig.forward(rig.load(draw), FP32).items():
-                    values.setdefault(name, []).append(term.item())
-    finally:
-        rig.carried.restore(carried)
-        if moment is not None:
-            rig.restore(moment)
-    return {name: tuple(series) for name, series in values.items()}
+Losses = dict[str, tuple[float, ...]]  # each unweighted term, on each fixed batch
 
 
-class LossLevel:
-    """Tells a loss that explodes while finite from one that is only bumpy, by asking fixed batches."""
+class FixedBatches:
+    """The same batches in every trial. They tell a loss that has risen from one that is only bumpy."""
 
-    def __init__(self, rig: Rig, draws: list[Draw]) -> None:
-        self.rig, self.draws = rig, draws
-        self.before = fixed_losses(rig, draws)
+    def __init__(self, live: LiveTask, batch_ids: list[BatchId]) -> None:
+        self.live, self.batch_ids = live, batch_ids
+        self.before = self.losses()
         self.level = max(abs(self._total(self.before)), LOSS_UNIT)
         self._trigger = EXPLODED * self.level
         self._high_steps = 0
+
+    def losses(self, at: Snapshot | None = None) -> Losses:
+        """In fp32, with the model as it is now or was `at` a snapshot."""
+        live, values = self.live, dict[str, list[float]]()
+        with live.visit(at, FP32):
+            for batch_id in self.batch_ids:
+                with seeded(batch_id.seed), live.backend.arithmetic(FP32):
+                    for name, term in live.forward(live.load(batch_id), FP32).items():
+                        values.setdefault(name, []).append(term.item())
+        return {name: tuple(series) for name, series in values.items()}
 
     def observe(self, total: float) -> tuple[str, str] | None:
         """Given a step's loss, the message and the term if the training has exploded."""
@@ -70,41 +68,43 @@ class LossLevel:
         self._high_steps, self._trigger = 0, max(self._trigger, 2 * total)
         return self.risen(RISEN if lasting else EXPLODED)
 
-    def risen(self, factor: float = RISEN, now: dict[str, tuple[float, ...]] | None = None) -> tuple[str, str] | None:
+    def risen(
+        self, factor: float = RISEN, now: Losses | None = None, at: Snapshot | None = None
+    ) -> tuple[str, str] | None:
         try:
-            now = now or fixed_losses(self.rig, self.draws)
+            now = now or self.losses(at)
         except Exception as error:
             return f"batches that ran at the start now raise {type(error).__name__}: {error}", ""
         if self._total(now) <= factor * self.level:
             return None
-        rises = {name: _typical(now[name]) * self.rig.settings.weight(name) for name in now}
+        rises = {name: _typical(now[name]) * self.live.settings.weight(name) for name in now}
         term = max(rises, key=lambda name: rises[name])
         was = _typical(self.before.get(term, (0.0,)))
         return f"on fixed batches {term} went from {was:.4g} to {_typical(now[term]):.4g}", term
 
-    def _total(self, losses: dict[str, tuple[float, ...]]) -> float:
-        return sum(self.rig.settings.weight(name) * _typical(series) for name, series in losses.items())
+    def _total(self, losses: Losses) -> float:
+        return sum(self.live.settings.weight(name) * _typical(series) for name, series in losses.items())
 
 
 def _typical(series: Iterable[float]) -> float:
     return statistics.median_low(value if math.isfinite(value) else math.inf for value in series)
 
 
-def state_of(rig: Rig, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+def state_of(live: LiveTask, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
     """The weights and the optimizer's state, by readable name."""
-    tensors = {f"the weight {name}": p.detach() for name, p in rig.parameters.items() if p.is_floating_point()}
-    for name, parameter in rig.parameters.items():
+    tensors = {f"the weight {name}": p.detach() for name, p in live.parameters.items() if p.is_floating_point()}
+    for name, parameter in live.parameters.items():
         for key, value in optimizer.state.get(parameter, {}).items():
             if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim():
                 tensors[f"the optimizer's {key} of {name}"] = value
     return tensors
 
 
-def unmoved(rig: Rig, optimizer: torch.optim.Optimizer, start: Weights) -> dict[str, tuple[int, int]]:
+def unmoved(live: LiveTask, optimizer: torch.optim.Optimizer, start: Snapshot) -> dict[str, tuple[int, int]]:
     """For each trained parameter: its values that have a gradient yet never moved, and all with a gradient."""
     trained = {id(p) for group in optimizer.param_groups if group["lr"] > 0 for p in group["params"]}
     counts = {}
-    for (name, parameter), before in zip(rig.parameters.items(), start.values):
+    for (name, parameter), before in zip(live.parameters.items(), start.weights):
         if id(parameter) in trained and parameter.grad is not None:
             pulled = (parameter.grad.to_dense() != 0).cpu()
             if pulled.any():

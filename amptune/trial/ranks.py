@@ -9,12 +9,15 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from amptune.precision.backend import Backend
+from amptune.diagnosis.replay import Terms
+from amptune.emulation.backend import Backend
 from amptune.study.records import Finding
-from amptune.trial.rig import Rig, Terms
+from amptune.workloads.steps.live_task import LiveTask
 
 
 class RankFault(Exception):
+    """Stops a step in the middle, before the ranks wait for each other for ever."""
+
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding.message)
         self.finding = finding
@@ -33,26 +36,26 @@ def join(rendezvous: Path, rank: int, world: int, backend: Backend) -> None:
 class _Losses(nn.Module):
     """Makes `Task.losses` the forward pass, since it may call any method of the model."""
 
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, live: LiveTask) -> None:
         super().__init__()
-        self.model, self.rig = rig.model, rig
+        self.model, self.live = live.model, live
 
     def forward(self, load: Any) -> Terms:
-        return self.rig.forward(load(), self.rig.mode)
+        return self.live.forward(load(), self.live.mode)
 
 
 class Ranks:
     """This rank's view of the others."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
+    def __init__(self, live: LiveTask) -> None:
+        self.live = live
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self._side_channel = dist.new_group(backend="gloo")  # apart from the model's own collectives
         self.model = nn.parallel.DistributedDataParallel(
-            _Losses(rig),
-            device_ids=None if rig.backend.emulated else [rig.backend.device],
+            _Losses(live),
+            device_ids=None if live.backend.emulated else [live.backend.device],
             broadcast_buffers=False,
-            find_unused_parameters=rig.task.find_unused_parameters,
+            find_unused_parameters=live.task.find_unused_parameters,
         )
 
     def forward(self, batch: Any, step: int) -> Terms:
@@ -69,9 +72,9 @@ class Ranks:
 
     def check_used(self, step: int) -> None:
         """After a backward pass: DDP waits for ever on a parameter that got no gradient, unless told to look."""
-        used = {name for name, parameter in self.rig.parameters.items() if parameter.grad is not None}
+        used = {name for name, parameter in self.live.parameters.items() if parameter.grad is not None}
         if finding := unused_parameters(
-            self.rig, used, f"at step {step} on rank {self.rank}", rank=self.rank, step=step
+            self.live, used, f"at step {step} on rank {self.rank}", rank=self.rank, step=step
         ):
             raise RankFault(finding)
 
@@ -81,9 +84,9 @@ def missing_term(term: str, message: str, **fields: Any) -> Finding:
     return Finding(kind="rank-mismatch", message=message, advice=advice, term=term, **fields)
 
 
-def unused_parameters(rig: Rig, used: Container[str], where: str, **fields: Any) -> Finding | None:
-    unused = [name for name, parameter in rig.parameters.items() if parameter.requires_grad and name not in used]
-    if not unused or rig.task.find_unused_parameters:
+def unused_parameters(live: LiveTask, used: Container[str], where: str, **fields: Any) -> Finding | None:
+    unused = [name for name, parameter in live.parameters.items() if parameter.requires_grad and name not in used]
+    if not unused or live.task.find_unused_parameters:
         return None
     listed = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
     return Finding(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from amptune.study.records import HardSamples
-from amptune.trial.data import SampleError, load_sample
+from amptune.workloads.steps.batches import SampleError, load_sample
 from amptune.workloads.task import Task
 
 CROWDS = 4  # whole batches of the largest samples
@@ -55,6 +55,7 @@ def scan(task: Task, seconds: float, seed: int, heartbeat: Callable[[], None] = 
 
 
 def _arrays(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Each array with its path, which the pytree of torch 2.1 cannot give."""
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not value.is_complex():
             yield path, value.detach().cpu().float().numpy()

@@ -11,15 +11,16 @@ from pathlib import Path
 from amptune.errors import AmptuneError
 from amptune.formats.files import write_text
 from amptune.formats.yaml_text import Document
+from amptune.launch.local import LocalLauncher
+from amptune.launch.protocol import Launcher
+from amptune.launch.slurm import SlurmLauncher
+from amptune.launch.supervisor import Supervisor
 from amptune.spec import Space, Spec, load_spec
 from amptune.study import folder as study_folder
 from amptune.study.folder import StudyFolder
 from amptune.study.records import Facts, Result
 from amptune.tuning import resume
-from amptune.tuning.launcher import Launcher, LocalLauncher
 from amptune.tuning.progress import Progress
-from amptune.tuning.slurm import SlurmLauncher
-from amptune.tuning.supervisor import Supervisor
 from amptune.worker.jobs import Job
 
 PathLike = str | os.PathLike[str]
@@ -118,8 +119,8 @@ def _run(
     # Optuna takes a second to import, which the worker meanwhile spends on torch.
     from amptune.report.html import study_page
     from amptune.tuning.emit import emit
-    from amptune.tuning.lab import Lab
-    from amptune.tuning.stages import Search
+    from amptune.tuning.runner import Runner
+    from amptune.tuning.search import Search
     from amptune.tuning.verdict import conclude, conclude_replay
 
     progress.say("inspecting the workload" + ", to resume" * bool(earlier))
@@ -128,19 +129,17 @@ def _run(
     progress.say(
         f"running on {facts.machine.hardware}" + (", with CUDA autocast emulated" * (facts.machine.backend != "cuda"))
     )
-    lab = Lab(spec, facts, folder, supervisor, progress, jobs, replays)
+    runner = Runner(spec, facts, folder, supervisor, progress, jobs, replays)
     if judge_only and replays:
-        return conclude_replay(
-            lab, lab.run("replay", facts.base, steps=0, ranks=1, probe=True), time.monotonic() - began
-        )
-    stages = Search(lab, judge_only)
+        return conclude_replay(runner, runner.run(runner.plans.replay(facts.base)), time.monotonic() - began)
+    stages = Search(runner, judge_only)
     stages.run()
     result = conclude(stages, time.monotonic() - began)
     if judge_only:
         return result
     previous = folder.result()
     if result.status == "stable":
-        result = emit(lab, result)
+        result = emit(runner, result)
     for stale in set(previous.files if previous else ()) - set(result.files):
         (folder.path / Path(stale).name).unlink(missing_ok=True)
     study_folder.save(folder.result_file, result)

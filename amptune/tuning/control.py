@@ -1,14 +1,14 @@
-"""Stage 1: the base settings in true fp32. If those fail, precision is not the cause."""
+"""The base settings in true fp32. If those fail, precision is not the cause."""
 
 from dataclasses import dataclass
 
 from amptune.spec import Settings
-from amptune.study.plan import ramp_steps
+from amptune.study.plan import warmup_steps
 from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
 from amptune.tuning import learning
-from amptune.tuning.lab import Lab
+from amptune.tuning.runner import Runner
 
-SLOWER_RAMP = 4  # times the trial length
+SLOWER_WARMUP = 4  # times the trial length
 STALLED = 1e-4  # a change of the loss, as a share of it, that is no change
 LOWER, HIGHER = 1 / 16, 1024  # rates at which a second opinion is taken
 
@@ -27,17 +27,17 @@ class Control:
         return self.fault.kind not in WORKLOAD_KINDS or bool(self.record.steps and self.fault.sample is None)
 
 
-def run_control(lab: Lab, settings: Settings) -> Control:
-    record = lab.run("control", settings)
+def run_control(runner: Runner, settings: Settings) -> Control:
+    record = runner.run(runner.plans.control(settings))
     while record.outcome == "out-of-memory" and settings.batch_per_gpu > 1:  # half precision may still fit
         smaller = settings.batch_per_gpu // 2 * settings.gpus
         settings = settings.but(batch_size=smaller, lr=settings.lr * smaller / settings.batch_size)
-        record = lab.run("control", settings)
-    compressed = lab.facts.warmup_steps > ramp_steps(lab.steps)
+        record = runner.run(runner.plans.control(settings))
+    compressed = runner.facts.warmup_steps > warmup_steps(runner.plans.steps)
     if record.cause and record.cause.kind == "divergence" and compressed:
-        slower = lab.run("control", settings, steps=SLOWER_RAMP * lab.steps)
-        if slower.stable:  # the short ramp was to blame, so every later trial takes the long one
-            lab.steps *= SLOWER_RAMP
+        slower = runner.run(runner.plans.control(settings, steps=SLOWER_WARMUP * runner.plans.steps))
+        if slower.stable:  # the short warm-up was to blame, so every later trial takes the long one
+            runner.plans.steps *= SLOWER_WARMUP
             record = slower
     if not record.stable:
         return Control(record, record.cause, too_slow=record.outcome == "not-learning")
@@ -46,7 +46,9 @@ def run_control(lab: Lab, settings: Settings) -> Control:
         return Control(record)
     too_slow = abs(gain) < STALLED
     for power in (1, 2):  # a rate that is far off leaves its neighbours as useless as itself
-        other = lab.run("control", settings.but(lr=settings.lr * (HIGHER if too_slow else LOWER) ** power))
+        other = runner.run(
+            runner.plans.control(settings.but(lr=settings.lr * (HIGHER if too_slow else LOWER) ** power))
+        )
         if not other.stable:
             break
         if fault := learning.shortfall(record, other, settings, each_term=False):

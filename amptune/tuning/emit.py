@@ -1,4 +1,4 @@
-"""Stage 5: the files that the user takes away."""
+"""The files that the user takes away."""
 
 from pathlib import Path
 
@@ -6,19 +6,19 @@ from amptune.errors import AmptuneError
 from amptune.formats import allowlist
 from amptune.formats.allowlist import ALLOWLIST_FILE, Region
 from amptune.formats.files import comment, write_text
+from amptune.launch.supervisor import Supervisor
 from amptune.spec import Settings, Space, Spec, render_spec
 from amptune.spec.model import Base
 from amptune.study.folder import STABLE_FILE
 from amptune.study.records import Facts, Finding, Result
-from amptune.tuning.lab import Lab
-from amptune.tuning.supervisor import Supervisor
+from amptune.tuning.runner import Runner
 from amptune.worker.jobs import Job, Reply
 
 
-def emit(lab: Lab, result: Result) -> Result:
+def emit(runner: Runner, result: Result) -> Result:
     """Write the winner's files, and return the result with their names."""
     assert result.config is not None
-    reply = write_files(lab.spec, lab.facts, result.config, lab.folder.path, lab.supervisor, result)
+    reply = write_files(runner.spec, runner.facts, result.config, runner.folder.path, runner.supervisor, result)
     return result.model_copy(update={"files": (*reply.files, ALLOWLIST_FILE, STABLE_FILE), "command": reply.command})
 
 

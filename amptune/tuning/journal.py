@@ -49,10 +49,11 @@ class Journal:
                 self._study.set_user_attr("backend", space.facts.machine.backend)
             self._keys = {trial.user_attrs.get("key") for trial in self._study.get_trials(deepcopy=False)}
 
-    def add(self, record: TrialRecord, steps: list[StepLog]) -> None:
+    def add(self, record: TrialRecord, steps: list[StepLog], candidate: bool) -> None:
+        """Proposals learn only from the trials that were candidates to win."""
         with self._quietly():
             trial = self._freeze(record, steps)
-            if record.stage in ("allowlist", "search"):
+            if candidate:
                 self._seen.append(trial)
             if record.key not in self._keys:
                 self._study.add_trial(trial)

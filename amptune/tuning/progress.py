@@ -1,5 +1,6 @@
-"""What a search tells whoever is watching. This one tells nobody."""
+"""Follow a search as it runs. Subclass `Progress`; the base class only writes to the logger "amptune"."""
 
+import logging
 from pathlib import Path
 
 from amptune.study.plan import Plan
@@ -8,7 +9,7 @@ from amptune.study.records import TrialRecord
 
 class Progress:
     def say(self, text: str) -> None:
-        pass
+        logging.getLogger("amptune").info("%s", text)
 
     def started(self, number: int, plan: Plan) -> None:
         pass
@@ -20,4 +21,4 @@ class Progress:
         pass
 
     def finished(self, record: TrialRecord, resumed: bool) -> None:
-        pass
+        logging.getLogger("amptune").info("trial %d (%s) is %s", record.number, record.stage, record.outcome)

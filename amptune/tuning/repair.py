@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from amptune.formats.terms import names_term
 from amptune.spec import Settings
-from amptune.study.records import Stage, TrialRecord
+from amptune.study.plan import Plan
+from amptune.study.records import TrialRecord
 from amptune.tuning import learning
 from amptune.tuning.control import Control
-from amptune.tuning.lab import Lab, OutOfTrials
+from amptune.tuning.runner import OutOfTrials, Runner
 
 MAX_HALVINGS = 64
 ADVICE_HALVINGS = 16  # how far a rate is followed outside the space, only to say what would work
@@ -20,42 +21,42 @@ VARIANTS = 6  # other batch sizes and overrides
 Line = Callable[[int], Settings]  # halvings -> settings
 
 
-def repair(lab: Lab, start: Settings, control: Control) -> None:
-    """Try what the space allows. The outcome is in `lab.records`; raises `OutOfTrials` if that is cut short."""
+def repair(runner: Runner, start: Settings, control: Control) -> None:
+    """Try what the space allows. The outcome is in `runner.records`; raises `OutOfTrials` if that is cut short."""
     alike = (start.batch_size, start.overrides)
-    variants = [s for s in lab.space.layouts() if (s.batch_size, s.overrides) != alike]
+    variants = [s for s in runner.space.layouts() if (s.batch_size, s.overrides) != alike]
     variants = [s for i, s in enumerate(variants) if all(v.but(gpus=s.gpus) != s for v in variants[:i])]
-    lines = list(_lines(lab, start, control)) if control.about_rate else []
+    lines = list(_lines(runner, start, control)) if control.about_rate else []
     for line in lines[:1]:
-        follow(lab, "repair", line, from_failure=not control.too_slow)
+        follow(runner, runner.plans.repair, line, from_failure=not control.too_slow)
     for variant in variants[:VARIANTS]:
-        lab.run("repair", variant)
+        runner.run(runner.plans.repair(variant))
     for line in lines[1:]:
-        follow(lab, "repair", line)
+        follow(runner, runner.plans.repair, line)
 
 
-def advise(lab: Lab, start: Settings) -> None:
+def advise(runner: Runner, start: Settings) -> None:
     """Find the edge where the space does not reach it, so that the user hears what would work."""
     with suppress(OutOfTrials):
-        follow(lab, "control", lambda k: start.but(lr=start.lr / 2 ** min(k, ADVICE_HALVINGS)))
+        follow(runner, runner.plans.control, lambda k: start.but(lr=start.lr / 2 ** min(k, ADVICE_HALVINGS)))
 
 
-def follow(lab: Lab, stage: Stage, line: Line, from_failure: bool = True) -> None:
+def follow(runner: Runner, plan: Callable[[Settings], Plan], line: Line, from_failure: bool = True) -> None:
     """Gallop, then bisect, to the first stable point of `line`; then take a margin, and see that it learns."""
     end = next((k for k in range(MAX_HALVINGS) if line(k) == line(k + 1)), MAX_HALVINGS)
     failing, holding = (0 if from_failure else -1), None
     stride = 2 if from_failure else 1
     while holding is None and failing < end:
         k = min(failing + stride, end)
-        failing, holding, stride = (failing, k, 0) if _holds(lab.run(stage, line(k))) else (k, None, 2 * stride)
+        failing, holding, stride = (failing, k, 0) if _holds(runner.run(plan(line(k)))) else (k, None, 2 * stride)
     if holding is None:
         return
     while holding - failing > 1:
         k = (holding + failing) // 2
-        failing, holding = (failing, k) if _holds(lab.run(stage, line(k))) else (k, holding)
+        failing, holding = (failing, k) if _holds(runner.run(plan(line(k)))) else (k, holding)
     best = 0.0
     for k in list(range(min(holding + 1, end), end + 1, 2))[:LADDER]:
-        gain = learning.total_gain(lab.run(stage, line(k)), lab.facts.base).share
+        gain = learning.total_gain(runner.run(plan(line(k))), runner.facts.base).share
         if gain >= WELL or (best > learning.TERM_GAIN and gain < PAST_PEAK * best):
             break
         best = max(best, gain)
@@ -66,8 +67,8 @@ def _holds(record: TrialRecord) -> bool:
     return record.outcome in ("stable", "not-learning")
 
 
-def _lines(lab: Lab, start: Settings, control: Control) -> Iterator[Line]:
-    space = lab.space
+def _lines(runner: Runner, start: Settings, control: Control) -> Iterator[Line]:
+    space = runner.space
     if control.too_slow:
         if space.axes.lr is not None:
             top = space.with_lr(start, space.axes.lr.high)

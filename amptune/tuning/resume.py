@@ -15,6 +15,8 @@ from amptune.study import folder as study_folder
 from amptune.study.folder import StudyFolder
 from amptune.study.records import Facts, Manifest
 
+DIGEST = "the contents of "  # in study.json, a key that starts so holds the digest of a file
+
 
 @contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
@@ -50,7 +52,7 @@ def identity(spec: Spec) -> dict[str, Any]:
         file = value and (file_of(value) if key in ("factory", "setup") else Path(value))
         if file and file.is_absolute():
             flat[f"workload.{key}"] = value.removeprefix(f"{file.parent}/")
-            flat[f"the contents of {file.name}"] = digest(file)
+            flat[DIGEST + file.name] = digest(file)
     return flat
 
 
@@ -75,9 +77,7 @@ def earlier_manifest(folder: StudyFolder, spec: Spec) -> Manifest | None:
 def record_study(folder: StudyFolder, spec: Spec, facts: Facts, earlier: Manifest | None) -> Facts:
     """Write `study.json`. A resumed search keeps the earlier scan, on which its trials were based."""
     if earlier is not None:
-        then, now = (
-            {**{f"the contents of {k}": v for k, v in f.sources.items()}, **_setting(f)} for f in (earlier.facts, facts)
-        )
+        then, now = ({**{DIGEST + k: v for k, v in f.sources.items()}, **_setting(f)} for f in (earlier.facts, facts))
         _refuse(folder, _differences(then, {key: now.get(key, value) for key, value in then.items()}))
         facts = earlier.facts.model_copy(update={"seconds": facts.seconds, "machine": facts.machine})
     manifest = Manifest(name=spec.name, identity=identity(spec), budget=spec.budget, facts=facts)
@@ -105,9 +105,7 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         return json.dumps(values[key], ensure_ascii=False) if key in values else "not set"
 
     return [
-        f"{key} changed"
-        if key.startswith("the contents")
-        else f"{key}: was {shown(old, key)}, is now {shown(new, key)}"
+        f"{key} changed" if key.startswith(DIGEST) else f"{key}: was {shown(old, key)}, is now {shown(new, key)}"
         for key in {**old, **new}
         if shown(old, key) != shown(new, key)
     ]

@@ -3,9 +3,9 @@
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
 from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord
-from amptune.tuning.lab import Lab
+from amptune.tuning.runner import Runner
+from amptune.tuning.search import Search
 from amptune.tuning.space import same_but_rate
-from amptune.tuning.stages import Search
 
 _UNDECIDED = ("hang", "crash", "out-of-memory")  # of a control: no fp32 reference, and no verdict
 _WIDEN = {
@@ -23,7 +23,7 @@ _WIDEN = {
 
 
 def conclude(search: Search, seconds: float) -> Result:
-    lab, base = search.lab, search.space.base
+    runner, base = search.runner, search.space.base
     evidence = [search.winner, *search.confirmations] if search.winner else []
     final = evidence[-1] if evidence else search.leader() if search.ran_out or search.judge_only else None
     findings = _findings(search, final)
@@ -31,7 +31,7 @@ def conclude(search: Search, seconds: float) -> Result:
     status = _status(search, final)
     if search.judge_only:
         config = base
-    shown = next((r for r in lab.records if r.stage == "allowlist"), None) if search.judge_only else None
+    shown = next(iter(search.examined()), None) if search.judge_only else None
     # The first trial with the final allowlist measured its memory on the largest samples.
     measured = next((r for r in evidence if final and r.settings == final.settings), final)
     share = shown.base_half_share if shown else measured.half_share if measured else None
@@ -39,28 +39,30 @@ def conclude(search: Search, seconds: float) -> Result:
     if edge is not None:
         findings = [_with_edge(finding, edge, search) for finding in findings]
     return Result(
-        name=lab.spec.name,
+        name=runner.spec.name,
         status=status,
-        backend=lab.facts.machine.backend,
+        backend=runner.facts.machine.backend,
         config=config,
         half_share=share or 0.0,
-        steps_run=lab.facts.steps_run + sum(record.steps_run for record in lab.records),
+        steps_run=runner.facts.steps_run + sum(record.steps_run for record in runner.records),
         findings=tuple(findings),
         summary=_summary(search, status, config, findings),
         base=base,
         changes=_changes(search, config) if config else (),
-        tested=_tested(search, evidence or [r for r in lab.records if r.stage in ("control", "allowlist")]),
+        tested=_tested(
+            search, evidence or runner.where(lambda plan: not (plan.budgeted or plan.seen_before or plan.margin))
+        ),
         untested=_untested(search, evidence),
         edge=edge,
         choices=_choices(search),
         headroom=next((r.headroom for r in reversed([*filter(None, [final]), *evidence]) if r.headroom), ()),
         trial=measured.number if measured else None,
-        machine=lab.facts.machine,
+        machine=runner.facts.machine,
         seconds=round(seconds, 1),
     )
 
 
-def conclude_replay(lab: Lab, record: TrialRecord, seconds: float) -> Result:
+def conclude_replay(runner: Runner, record: TrialRecord, seconds: float) -> Result:
     """The verdict on one step that the guard saved."""
     status: Status = "stable" if record.stable and not record.added else "unstable"
     summary = "the saved step fails: see the findings"
@@ -70,9 +72,9 @@ def conclude_replay(lab: Lab, record: TrialRecord, seconds: float) -> Result:
         summary = "with these settings the saved step agrees with its fp32 twin"
     elif record.stable:
         summary = "a precision fault: `amptune search` with the same --replay adds its region to the allowlist"
-    facts = lab.facts
+    facts = runner.facts
     return Result(
-        name=lab.spec.name,
+        name=runner.spec.name,
         status=status,
         backend=facts.machine.backend,
         config=facts.base,
@@ -94,9 +96,8 @@ def _status(search: Search, final: TrialRecord | None) -> Status:
         return "stable"
     if search.workload_fault is not None:
         return "unstable"
-    examined = [record for record in search.lab.records if record.stage == "allowlist"]
     no_reference = search.reference is None and search.control and search.control.record.outcome in _UNDECIDED
-    untestable = any(record.outcome == "untested" for record in examined) or not search.space.precisions
+    untestable = any(record.outcome == "untested" for record in search.examined()) or not search.space.precisions
     return "inconclusive" if search.ran_out or no_reference or untestable else "unstable"
 
 
@@ -112,12 +113,13 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
     # A warning still holds only if no region was added after it.
     evidence = [search.winner, *search.confirmations] if search.winner else [final]
     current = [r for r in evidence if r and final and r.settings == final.settings]
-    for record in search.lab.records:
-        if record.stage in ("allowlist", "confirm") and record.settings.precision in (*preferred, space.base.precision):
+    thorough, margins = _thorough(search), search.runner.where(lambda plan: plan.margin)
+    for record in search.runner.records:
+        if record in thorough and record.settings.precision in (*preferred, space.base.precision):
             found += [f for f in record.findings if f.severity == "fault" or record in current]
         elif record in evidence:
             found += record.findings
-        elif record.stage == "margin" and not final and record.cause:
+        elif record in margins and not final and record.cause:
             found.append(record.cause)
     margin = search.margin
     if search.winner and margin and margin.outcome in ("diverged", "crash"):
@@ -136,12 +138,17 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
     return list(distinct.values())
 
 
+def _thorough(search: Search) -> list[TrialRecord]:
+    """The trials whose faults the user should hear of: not those that only map the space."""
+    return search.runner.where(lambda plan: plan.measure and not plan.budgeted)
+
+
 def _edge(search: Search, config: Settings | None) -> Edge | None:
     settings = config or search.start
     if config is not None and not search.space.rate_moved(config):
         return None
     too_fast = min((record.settings.lr for record in search.edge_records(settings)), default=None)
-    alike = (r.settings.lr for r in search.lab.records if r.stable and same_but_rate(r.settings, settings))
+    alike = (r.settings.lr for r in search.runner.records if r.stable and same_but_rate(r.settings, settings))
     holds = max((lr for lr in alike if too_fast and lr < too_fast), default=None)
     if too_fast is None or holds is None:
         return None
@@ -193,7 +200,7 @@ def _changes(search: Search, config: Settings) -> tuple[str, ...]:
 
     def why(axis: str) -> str:
         """The fault of the nearest trial that kept the base's value."""
-        kept = (r for r in search.lab.records if r.stage in ("allowlist", "confirm") and r.cause)
+        kept = (r for r in _thorough(search) if r.cause)
         cause = next((r.cause for r in kept if getattr(r.settings, axis) == getattr(base, axis)), None)
         if cause is not None:
             return f"the base value fails: {cause.kind}"
@@ -201,7 +208,7 @@ def _changes(search: Search, config: Settings) -> tuple[str, ...]:
             return repair
         listed = getattr(space.axes, axis)
         if not listed or (isinstance(listed, list) and getattr(base, axis) in listed):
-            return "faster" if search.lab.facts.machine.backend == "cuda" else "preferred in the space"
+            return "faster" if search.runner.facts.machine.backend == "cuda" else "preferred in the space"
         return "the base value is outside the space"
 
     changes = [
@@ -227,7 +234,7 @@ def _changes(search: Search, config: Settings) -> tuple[str, ...]:
 
 
 def _tested(search: Search, records: list[TrialRecord]) -> Tested:
-    facts = search.lab.facts
+    facts = search.runner.facts
     return Tested(
         steps=max((record.steps for record in records), default=0),
         seeds=len({record.seed for record in records}),
@@ -240,7 +247,7 @@ def _tested(search: Search, records: list[TrialRecord]) -> Tested:
 
 
 def _untested(search: Search, evidence: list[TrialRecord]) -> tuple[str, ...]:
-    facts = search.lab.facts
+    facts = search.runner.facts
     notes = ["final accuracy, and faults that come later than the longest trial (amptune.Guard catches those)"]
     if facts.machine.backend == "emulated":
         notes.append("GPU speed, GPU memory and CUDA-only kernels: CUDA's autocast was emulated on the CPU")
@@ -263,11 +270,11 @@ def _untested(search: Search, evidence: list[TrialRecord]) -> tuple[str, ...]:
 
 def _choices(search: Search) -> tuple[Choice, ...]:
     """The best trial of each precision; where none is stable, its first."""
-    tried = [record for record in search.lab.records if record.stage in ("allowlist", "search")]
+    tried = search.tried()
     candidates, choices = search.candidates(), []
     for precision in dict.fromkeys(record.settings.precision for record in tried):
-        own = [record for record in search.lab.records if record.settings.precision == precision]
-        failed = (r for r in own if not r.stable and r.stage in ("allowlist", "search", "confirm"))
+        own = [r for r in search.runner.where(lambda plan: plan.measure) if r.settings.precision == precision]
+        failed = (r for r in own if not r.stable)
         record = search.leader([r for r in candidates if r in own]) or next(failed, next(r for r in tried if r in own))
         figures = record.model_dump(include={"outcome", "half_share", "samples_per_second", "peak_memory_gb"})
         choices.append(Choice(precision=precision, trial=record.number, settings=record.settings, **figures))

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from amptune.errors import AmptuneError
+from amptune.launch.protocol import Launcher
 from amptune.spec import load_spec
 from amptune.study.folder import STABLE_FILE, StudyFolder
 from amptune.study.records import Verification
 from amptune.tuning.api import PathLike, inspect, scratch_folder, supervising
-from amptune.tuning.launcher import Launcher
 from amptune.worker.jobs import Job
 
 

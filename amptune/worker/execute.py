@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import logging
 import os
 import platform
 import signal
@@ -14,22 +15,22 @@ from pathlib import Path
 
 import torch
 
-from amptune.diagnosis import saved
-from amptune.diagnosis.examination import Examination, Reporter
-from amptune.diagnosis.sites import is_users
+from amptune.diagnosis.trace.sites import is_users
+from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError
-from amptune.precision.backend import Backend
+from amptune.runtime.compat import is_out_of_memory
 from amptune.study import folder as study_folder
 from amptune.study.records import Check, Finding, StepLog, TrialRecord
 from amptune.trial import ranks
-from amptune.trial.data import SampleError
-from amptune.trial.footprint import is_out_of_memory
+from amptune.trial.run import Reporter, Trial
 from amptune.worker import jobs
-from amptune.worker.building import build_rig
+from amptune.worker.building import build_task
 from amptune.worker.inspection import SpecMistake, inspect_workload
 from amptune.worker.jobs import Job, Reply
 from amptune.worker.verification import verify
 from amptune.workloads.protocol import Workload, open_workload
+from amptune.workloads.steps import guard_file
+from amptune.workloads.steps.batches import SampleError
 
 BEAT_SECONDS = 0.5
 TRACEBACK_FRAMES = 4
@@ -61,8 +62,7 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
     except AmptuneError as error:
         reply = Reply(error=str(error))
     except (Exception, SystemExit) as error:
-        with suppress(OSError):
-            traceback.print_exc()
+        logging.getLogger(__name__).exception("the job failed")
         reply = _reply_to(error, job)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
@@ -101,7 +101,7 @@ def _trial(
     workload: Workload, job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]
 ) -> TrialRecord:
     assert job.plan and job.facts
-    rig = build_rig(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank)
+    live = build_task(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank)
     reporter = Reporter()
     if rank == 0:
         steps = (folder / study_folder.STEPS).open("a", buffering=1)
@@ -118,8 +118,8 @@ def _trial(
                 study_folder.save(folder / jobs.PROVISIONAL, record)
 
         reporter = Reporter(log, lambda: steps.truncate(0), provisional)
-    steps_saved = [saved.load_step(Path(file), rig) for file in job.replays]
-    return Examination(rig, job.plan, job.facts.hard, reporter).run(steps_saved)
+    steps_saved = [guard_file.load_step(Path(file), live) for file in job.replays]
+    return Trial(live, job.plan, job.facts.hard, reporter).run(steps_saved)
 
 
 def _reply_to(error: BaseException, job: Job) -> Reply:

@@ -13,22 +13,23 @@ from pathlib import Path
 
 import torch
 
-from amptune.diagnosis.sites import is_users, short_path
+from amptune.diagnosis.trace.sites import is_users, short_path
+from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError, suggest
+from amptune.formats.modes import FP32
 from amptune.formats.terms import names_term
-from amptune.precision import regions
-from amptune.precision.backend import Backend
+from amptune.runtime import regions
+from amptune.runtime.compat import is_out_of_memory
 from amptune.spec import Settings, Spec
 from amptune.study.records import Facts, Machine
-from amptune.trial import data
-from amptune.trial.footprint import is_out_of_memory
-from amptune.trial.ramp import Ramp
-from amptune.trial.rig import FP32, Rig
 from amptune.trial.scan import Scan, scan
+from amptune.trial.warmup import Warmup
 from amptune.version import VERSION
-from amptune.worker.building import build_rig
+from amptune.worker.building import build_task
 from amptune.worker.jobs import Job, Reply
 from amptune.workloads.protocol import Workload
+from amptune.workloads.steps import batches
+from amptune.workloads.steps.live_task import LiveTask
 
 BATCHES_TRIED = 4  # an exception on all of them is a mistake in the code, not a bad sample
 SCAN_SHARE = 0.2  # of budget.minutes, at most
@@ -55,19 +56,19 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
     began, spec = time.monotonic(), job.spec
     base = workload.complete(spec.base)
     _check_space(workload, spec, base)
-    rig = build_rig(workload, base.but(precision="fp32"), spec.seed, backend, heartbeat)
+    live = build_task(workload, base.but(precision="fp32", fp32=()), spec.seed, backend, heartbeat)
     with _about("base", "fp32"):
-        regions.apply(rig.model, base.fp32)
-    terms = _loss_terms(rig, spec.seed)
+        regions.apply(live.model, base.fp32)
+    terms = _loss_terms(live, spec.seed)
     for section, patterns in (("base", base.loss_weights), ("space", spec.space.loss_weights)):
         for pattern in patterns:
             if terms and not any(names_term(pattern, term) for term in terms):
                 raise SpecMistake((section, "loss_weights", pattern), f"names no loss term; {suggest(pattern, terms)}")
-    adaptive = bool({"betas", "eps", "alpha"} & rig.optimizer().defaults.keys())
-    warmup, seconds = len(Ramp.of(rig).shape), time.monotonic() - began
+    adaptive = bool({"betas", "eps", "alpha"} & live.optimizer().defaults.keys())
+    warmup, seconds = len(Warmup.of(live).shape), time.monotonic() - began
     found = (
         scan(
-            rig.task,
+            live.task,
             min(spec.budget.scan_seconds, SCAN_SHARE * 60 * (spec.budget.minutes or math.inf)),
             spec.seed,
             heartbeat,
@@ -80,14 +81,14 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
         machine=_machine(workload, backend),
         base=base,
         terms=terms,
-        dataset_size=len(rig.task.dataset),
+        dataset_size=len(live.task.dataset),
         samples_scanned=found.scanned,
         hard=found.hard,
         warmup_steps=warmup,
         adaptive=adaptive,
         sources={**own, "the config with all that it inherits": workload.fingerprint()},
         seconds=seconds,
-        steps_run=rig.forward_passes,
+        steps_run=live.passes,
         untested=workload.untested(),
     )
     return Reply(facts=facts, modules=installed)
@@ -112,14 +113,14 @@ def _check_space(workload: Workload, spec: Spec, base: Settings) -> None:
         raise SpecMistake(("space", "gpus" if spec.space.gpus else "batch_size"), problem)
 
 
-def _loss_terms(rig: Rig, seed: int) -> tuple[str, ...]:
+def _loss_terms(live: LiveTask, seed: int) -> tuple[str, ...]:
     terms: dict[str, None] = {}
     errors = []
-    draws = data.random_draws(len(rig.task.dataset), rig.settings.batch_per_gpu, seed)
-    for draw in itertools.islice(draws, 4 * BATCHES_TRIED):
+    batch_ids = batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, seed)
+    for batch_id in itertools.islice(batch_ids, 4 * BATCHES_TRIED):
         try:
-            losses = rig.forward(rig.load(draw), FP32)
-            if not (total := rig.total(losses)).requires_grad:
+            losses = live.forward(live.load(batch_id), FP32)
+            if not (total := live.total(losses)).requires_grad:
                 raise RuntimeError("no loss term depends on a trainable parameter: is it detached?")
             total.backward()
         except Exception as error:
@@ -130,7 +131,7 @@ def _loss_terms(rig: Rig, seed: int) -> tuple[str, ...]:
             errors.append(error)
             continue
         terms.update(dict.fromkeys(losses))
-        if rig.forward_passes >= BATCHES_TRIED:
+        if live.passes >= BATCHES_TRIED:
             break
     if not terms:
         raise errors[0]

@@ -8,6 +8,7 @@ ended, it kills its children and exits.
 import ctypes
 import importlib
 import json
+import logging
 import os
 import select
 import signal
@@ -17,6 +18,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
+from amptune.emulation import policy
+from amptune.emulation.backend import has_gpu
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -24,13 +30,11 @@ def main() -> None:
     reports = os.dup(1)
     os.dup2(2, 1)  # whatever an import prints must not pass for a report
     sys.dont_write_bytecode = True  # a user's edit within one second of the last must not be missed
-    import torch
-
     torch.set_num_threads(1)
     for module in ("torch._dynamo", "amptune.worker.execute"):  # every optimizer imports the first
         importlib.import_module(module)
-    if not _may_have_gpu():  # before any preloaded library makes a `torch.autocast` decorator
-        importlib.import_module("amptune.precision.policy").install()
+    if not has_gpu():  # before any preloaded library makes a `torch.autocast` decorator
+        policy.install()
     children: dict[int, int] = {}  # process id -> ticket
     pending = b""
     try:
@@ -70,18 +74,14 @@ def _handle(request: dict[str, Any], children: dict[int, int], reports: int) -> 
         _become_worker(request)
 
 
-def _may_have_gpu() -> bool:
-    """Without asking CUDA, which cannot be used in a fork once it has been asked."""
-    version = sys.modules["torch"].version
-    return bool(version.cuda or version.hip) and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
-
-
 def _preload(modules: Iterable[str]) -> None:
-    if _may_have_gpu():
+    if has_gpu():
         return  # a library that asks for CUDA as it is imported would break every later fork
     for name in modules:
-        with suppress(Exception, SystemExit):
+        try:
             importlib.import_module(name)
+        except (Exception, SystemExit):
+            logging.getLogger(__name__).debug("%s is left for each trial to import", name, exc_info=True)
 
 
 def _signal(child: int, number: int) -> None:

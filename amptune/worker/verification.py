@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from amptune.precision import compat, regions
-from amptune.precision.backend import Backend, half_dtype
-from amptune.precision.state import Carried, seed_everything, seeded
+from amptune.emulation.backend import Backend, half_dtype
+from amptune.formats.modes import FP32
+from amptune.runtime import compat, regions
+from amptune.runtime.state import ModuleState, seed_everything, seeded
 from amptune.spec import Settings
 from amptune.study.records import Check
-from amptune.trial.rig import FP32, Rig
-from amptune.worker.building import build_rig
+from amptune.worker.building import build_task
 from amptune.workloads.protocol import Trained, Workload
+from amptune.workloads.steps.live_task import LiveTask
 
 EXACT = 1e-3  # relative; two fp32 runs of one batch
 
@@ -41,26 +42,26 @@ def verify(
     names = " and ".join(sorted(str(dtype) for dtype in dtypes or {torch.float32}))
     yield _check("dtype", str(half_dtype(winner.mode)).removeprefix("torch."), names.replace("torch.", ""))
     yield _check("batch size", winner.batch_size, trained.batch_size)
-    rig = build_rig(workload, winner.but(precision="fp32"), 0, backend, heartbeat)
-    expected = [group["lr"] for group in rig.optimizer().param_groups]
+    live = build_task(workload, winner.but(precision="fp32", fp32=()), 0, backend, heartbeat)
+    expected = [group["lr"] for group in live.optimizer().param_groups]
     ratios = [found / wanted for found, wanted in zip(trained.rates, expected) if wanted] or [math.nan]
     yield _close("learning rate", winner.lr, winner.lr * max(ratios, key=lambda ratio: abs(ratio - 1)))
-    yield from _weights(rig, trained)
+    yield from _weights(live, trained)
     for region in winner.fp32:
         yield _check(str(region), "fired", "fired" if region in fired else "never ran")
 
 
-def _weights(rig: Rig, trained: Trained) -> Iterator[Check]:
+def _weights(live: LiveTask, trained: Trained) -> Iterator[Check]:
     """One batch through the trainer's model and a trial's, with equal weights, in fp32."""
     trained.model.float().train()
-    rig.model.load_state_dict(trained.model.state_dict())
-    rig.carried.restore(Carried(trained.model).capture())
+    live.model.load_state_dict(trained.model.state_dict())
+    live.attributes.restore(ModuleState(trained.model).capture())
     with seeded(0):
         theirs: Mapping[str, torch.Tensor] = trained.summed(copy.deepcopy(trained.batch))
     with seeded(0):
-        ours = rig.forward(copy.deepcopy(trained.batch), FP32)
+        ours = live.forward(copy.deepcopy(trained.batch), FP32)
     checks = [
-        _close(f"weight of {name}", rig.settings.weight(name), theirs[name].item() / term.item())
+        _close(f"weight of {name}", live.settings.weight(name), theirs[name].item() / term.item())
         for name, term in ours.items()
         if term.item() and name in theirs
     ]

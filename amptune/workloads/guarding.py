@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from amptune.precision.guard import Guard
+from amptune.runtime.guard import Guard
 
 
 class CheckLosses:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from amptune.precision.scaler import EmulatedScaler
+from amptune.emulation.scaler import EmulatedScaler
 
 
 @contextmanager

@@ -10,15 +10,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler
 
+from amptune.emulation.backend import Backend, half_dtype
 from amptune.errors import AmptuneError, suggest
 from amptune.formats.allowlist import ALLOWLIST_FILE
-from amptune.precision.backend import Backend, half_dtype
-from amptune.precision.regions import apply
+from amptune.runtime.nested import place
+from amptune.runtime.regions import apply
 from amptune.spec import Settings
 from amptune.spec.model import Base
 from amptune.workloads.importing import import_object
 from amptune.workloads.protocol import Trained, Workload
-from amptune.workloads.task import Task, as_terms, place
+from amptune.workloads.task import Task, as_terms
 
 
 class TorchWorkload(Workload):

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import torch
 
+from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError
 from amptune.formats.modes import MODES
-from amptune.precision.backend import Backend
 from amptune.spec import Settings, WorkloadSpec
 from amptune.spec.model import Base
 from amptune.workloads.importing import import_object

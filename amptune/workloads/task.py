@@ -1,7 +1,6 @@
 """What a training consists of."""
 
-import copy
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -88,20 +87,3 @@ def as_terms(losses: object) -> dict[str, torch.Tensor]:
             raise AmptuneError(f"the loss term {name!r} {what}, but must be a scalar tensor: reduce it with .mean()")
         terms[str(name)] = value.reshape(()) if value.dim() else value
     return terms
-
-
-def place(batch: Any, device: torch.device, dtype: torch.dtype, depth: int = 8) -> Any:
-    """A batch with its tensors on `device`, and its fp32 ones in `dtype`."""
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, dtype if batch.dtype == torch.float32 else None)
-    if not depth or callable(batch):
-        return batch
-    if isinstance(batch, tuple | list):
-        return getattr(batch, "_make", type(batch))([place(item, device, dtype, depth - 1) for item in batch])
-    if isinstance(batch, MutableMapping):
-        batch = contents = copy.copy(batch)
-    else:
-        contents = getattr(batch, "__dict__", {})
-    for key, value in list(contents.items()):
-        contents[key] = place(value, device, dtype, depth - 1)
-    return batch

@@ -9,13 +9,13 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from amptune.diagnosis.dropout import SameDropout
+from amptune.diagnosis.trace.meter import Meter
+from amptune.emulation import policy
+from amptune.emulation.backend import Backend
+from amptune.emulation.scaler import EmulatedScaler
 from amptune.formats.modes import MODES
-from amptune.precision import policy
-from amptune.precision.backend import Backend
-from amptune.precision.compat import OperatorMode, operator_name
-from amptune.precision.dropout import SameDropout
-from amptune.precision.meter import Meter
-from amptune.precision.scaler import EmulatedScaler
+from amptune.runtime.compat import OperatorMode, operator_name
 from tests.conftest import python
 
 BACKEND = Backend(torch.device("cpu"))
@@ -146,7 +146,7 @@ def test_tf32_can_be_set_after_the_user_has_set_it_their_way():
     """From torch 2.9 there are two interfaces, and mixing them raises. The setting is global, hence the process."""
     code = """
 import torch
-from amptune.precision.tf32 import tf32
+from amptune.runtime.tf32 import tf32
 matmul, new = torch.backends.cuda.matmul, hasattr(torch.backends, "fp32_precision")
 exec("torch.backends.fp32_precision = 'tf32'" if new else "matmul.allow_tf32 = True")
 is_on = lambda: matmul.fp32_precision == "tf32" if new else matmul.allow_tf32

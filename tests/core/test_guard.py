@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import amptune
+from amptune.emulation.backend import Backend
+from amptune.emulation.scaler import EmulatedScaler
 from amptune.formats.modes import MODES
-from amptune.precision import regions, stepfile
-from amptune.precision.backend import Backend
-from amptune.precision.packing import Packer, unpack
-from amptune.precision.scaler import EmulatedScaler
+from amptune.runtime import regions, stepfile
+from amptune.runtime.packing import Packer, unpack
 from tests.conftest import python
 from tests.corpus.cases import FOLDER, write_spec
 

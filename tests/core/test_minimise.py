@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amptune.diagnosis.minimise import minimise
+from amptune.diagnosis.cure.minimise import minimise
 
 ENTRIES = tuple(range(10))
 # Passes if it holds one of `cures` whole, unless a hash vetoes it: real tests are not monotonic either.

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from amptune.emulation import policy
+from amptune.emulation.backend import Backend
 from amptune.formats.modes import MODES
-from amptune.precision import compat, policy
-from amptune.precision.backend import Backend
+from amptune.runtime import compat
 
 VECTOR, MATRIX, CUBE, IMAGE, VOLUME = (4,), (4, 4), (4, 4, 4), (4, 4, 4, 4), (4, 4, 4, 4, 4)
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import amptune
-from amptune.precision import regions
+from amptune.runtime import regions
 from tests.conftest import python
 from tests.core.test_emulation import running
 

@@ -66,6 +66,12 @@ def test_home_folder(load, tmp_path, monkeypatch):
     assert load(CLEAN.replace("my task", "~/my task")) == load(CLEAN)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["€", "©®™", "Größe", "é÷é ÿ", "“a” — µ", "x"])
+def test_short_odd_text_is_not_taken_for_another_encoding(encoding, name):
+    assert yaml_text.parse(f"name: {name}\n".encode(encoding), "x").data == {"name": name}
+
+
 @pytest.mark.parametrize("name", ["no", "1e3", "007"])
 def test_a_name_stays_text(load, name):
     assert load(CLEAN.replace("café", name)).name == name

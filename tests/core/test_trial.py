@@ -4,16 +4,17 @@ import pytest
 import torch
 
 import amptune
-from amptune.diagnosis.examination import Examination
-from amptune.precision import regions
-from amptune.precision.backend import Backend
-from amptune.precision.state import seed_everything
+from amptune.diagnosis.probe import probe
+from amptune.diagnosis.twin import Twins
+from amptune.emulation.backend import Backend
+from amptune.runtime.state import seed_everything
 from amptune.spec import Settings
 from amptune.study.plan import Plan
-from amptune.trial import data
-from amptune.trial.ramp import Ramp
-from amptune.trial.rig import Rig
+from amptune.trial.run import Trial
 from amptune.trial.scan import scan
+from amptune.trial.warmup import Warmup
+from amptune.workloads.steps import batches
+from amptune.workloads.steps.live_task import LiveTask
 from tests.conftest import python
 from tests.corpus.cases import FOLDER
 
@@ -24,26 +25,26 @@ import overflowing
 import parts
 
 
-def rig_for(factory, **settings):
+def live_task(factory, **settings):
     seed_everything(0)
-    return Rig(factory(), Settings(**{"precision": "fp16", "lr": 0.01, "batch_size": 16, **settings}), Backend.detect())
+    return LiveTask(
+        factory(), Settings(**{"precision": "fp16", "lr": 0.01, "batch_size": 16, **settings}), Backend.detect()
+    )
 
 
 def test_watching_and_probing_leave_the_training_bit_identical():
-    watched = rig_for(healthy.noisy_labels)  # with dropout and BatchNorm
-    examination = Examination(
-        watched, Plan(stage="allowlist", settings=watched.settings, steps=12, seed=0, probe=True), ()
-    )
+    watched = live_task(healthy.noisy_labels)  # with dropout and BatchNorm
+    trial = Trial(watched, Plan(stage="allowlist", settings=watched.settings, steps=12, seed=0, probe=True), ())
     trained = []
-    examination.reporter.step = lambda entry: trained.append(entry.losses["ce"])
-    assert examination.run().stable
+    trial.reporter.step = lambda entry: trained.append(entry.losses["ce"])
+    assert trial.run().stable
 
-    plain = rig_for(healthy.noisy_labels)
+    plain = live_task(healthy.noisy_labels)
     optimizer, scaler, losses = plain.optimizer(), plain.backend.scaler(plain.mode), []
-    for draw, _ in zip(data.stream(plain.task, 16, 0, 1, 0), trained):
+    for batch_id, _ in zip(batches.stream(plain.task, 16, 0, 1, 0), trained):
         optimizer.zero_grad()
         with plain.backend.arithmetic(plain.mode):
-            loss = plain.forward(plain.load(draw), plain.mode)["ce"]
+            loss = plain.forward(plain.load(batch_id), plain.mode)["ce"]
             scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -54,16 +55,14 @@ def test_watching_and_probing_leave_the_training_bit_identical():
 
 def test_lazy_modules_get_their_shapes_before_the_trial():
     layers = torch.nn.LazyLinear(8), torch.nn.LazyBatchNorm1d(), torch.nn.LazyLinear(4)
-    rig = rig_for(lambda: parts.task(torch.nn.Sequential(*layers), parts.regression()))
-    assert (
-        Examination(rig, Plan(stage="allowlist", settings=rig.settings, steps=3, seed=0, probe=True), ()).run().stable
-    )
+    live = live_task(lambda: parts.task(torch.nn.Sequential(*layers), parts.regression()))
+    assert Trial(live, Plan(stage="allowlist", settings=live.settings, steps=3, seed=0, probe=True), ()).run().stable
 
 
 def test_a_long_warm_up_is_compressed_and_reaches_the_full_rate():
-    ramp = Ramp.of(rig_for(not_precision.behind_warmup, lr=0.5))
-    shares = [ramp.share(step, 50) for step in range(50)]
-    assert len(ramp.shape) == 1000 and ramp.peaks == pytest.approx((0.5,))
+    warmup = Warmup.of(live_task(not_precision.behind_warmup, lr=0.5))
+    shares = [warmup.share(step, 50) for step in range(50)]
+    assert len(warmup.shape) == 1000 and warmup.peaks == pytest.approx((0.5,))
     assert shares == sorted(shares) and shares[0] == pytest.approx(1e-3) and shares[20:] == [1] * 30
 
 
@@ -82,12 +81,10 @@ def test_the_scan_stops_in_time_and_says_how_far_it_got():
 
 @pytest.mark.parametrize("layers", [4, 40])
 def test_repeated_layers_fold_into_one_pattern_in_few_replays(layers):
-    rig = rig_for(lambda: overflowing.loud_projection(layers))
-    examination = Examination(rig, Plan(stage="replay", settings=rig.settings, steps=0, seed=0), ())
-    examination.survey.clear([rig.moment(examination.ordinary[0])], silent=False)
-    regions.remove(rig.model)
-    assert list(map(str, examination.curer.added)) == ["module part.*.wo"]
-    assert rig.forward_passes <= 10
+    live = live_task(lambda: overflowing.loud_projection(layers))
+    steps = live.steps(live.snapshot(), [next(batches.random_batches(256, 16, 0))])
+    assert list(map(str, probe(steps, Twins(live.mode), silent=False).cure.regions)) == ["module part.*.wo"]
+    assert live.passes <= 10
 
 
 def test_two_gloo_ranks_give_the_gradients_of_the_joined_batch(tmp_path):
@@ -96,22 +93,23 @@ import os, sys, torch
 from pathlib import Path
 sys.path.insert(0, {str(FOLDER)!r})
 import tuning
-from amptune.precision.backend import Backend
+from amptune.emulation.backend import Backend
 from amptune.spec import Settings
-from amptune.trial import data, ranks
-from amptune.trial.health import LossLevel
-from amptune.trial.loop import Training
-from amptune.trial.ramp import Ramp
-from amptune.trial.rig import Rig
+from amptune.trial import ranks
+from amptune.workloads.steps import batches
+from amptune.trial.health import FixedBatches
+from amptune.trial.loop import Loop
+from amptune.trial.warmup import Warmup
+from amptune.workloads.steps.live_task import LiveTask
 
 def gradients(gpus, rank):
     torch.manual_seed(0)
-    rig = Rig(tuning.plain(), Settings(precision="fp32", lr=0.1, batch_size=8, gpus=gpus), Backend.detect())
+    live = LiveTask(tuning.plain(), Settings(precision="fp32", lr=0.1, batch_size=8, gpus=gpus), Backend.detect())
     if gpus > 1:
-        ranks.join(Path("meet"), rank, gpus, rig.backend)
-    level = LossLevel(rig, [data.Draw((0, 1), 0)])
-    Training(rig, Ramp.of(rig), level, 1, 0, ranks=ranks.Ranks(rig) if gpus > 1 else None).advance()
-    return torch.cat([p.grad.flatten() for p in rig.model.parameters()]).cpu()
+        ranks.join(Path("meet"), rank, gpus, live.backend)
+    level = FixedBatches(live, [batches.BatchId((0, 1), 0)])
+    Loop(live, Warmup.of(live), level, 1, 0, ranks=ranks.Ranks(live) if gpus > 1 else None).advance()
+    return torch.cat([p.grad.flatten() for p in live.model.parameters()]).cpu()
 
 torch.set_num_threads(1)
 if child := os.fork():

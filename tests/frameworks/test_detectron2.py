@@ -11,9 +11,9 @@ from detectron2.config import LazyConfig, instantiate
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 import amptune
+from amptune.emulation.backend import Backend
 from amptune.formats.modes import MODES
-from amptune.precision import regions
-from amptune.precision.backend import Backend
+from amptune.runtime import regions
 from amptune.workloads.detectron2 import trainer
 from amptune.workloads.detectron2.yacs import Yacs
 from tests.conftest import cli
@@ -62,6 +62,13 @@ def test_lazy_model_overrides_still_work_and_regions_hold_in_evaluation(tmp_path
     model([{"image": torch.zeros(3, 64, 64)}])
     assert model.roi_heads.num_classes == 3
     assert "module backbone.fpn_output2" in map(str, regions.fired())
+
+
+@pytest.mark.parametrize(
+    ("style", "file"), [(TestYacs, "detectron2_config.yaml"), (TestLazyConfig, "detectron2_config.py")]
+)
+def test_a_config_from_the_first_release_still_trains(tmp_path, launcher, style, file):
+    style().check_released_file(tmp_path, launcher, file)
 
 
 def test_init_reads_the_scaled_values(tmp_path):

@@ -10,10 +10,10 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 
 import amptune
+from amptune.emulation.backend import Backend
 from amptune.formats.modes import MODES
-from amptune.precision import regions
-from amptune.precision.backend import Backend
-from amptune.precision.state import seeded
+from amptune.runtime import regions
+from amptune.runtime.state import seeded
 from amptune.workloads.mmdet import runner, task
 from tests.conftest import cli
 from tests.contract import WorkloadContract
@@ -111,6 +111,10 @@ def test_the_lazy_import_style(tmp_path, launcher, stem):
     spec, facts, winner, study = Lazy().emit(project, launcher, precision="fp16", lr=1e-4, fp32=[{"module": "neck"}])
     assert ("read_base" in (study / "mmdet_config.py").read_text()) == (stem == "lazy_style")
     assert [check for check in Lazy().checks(spec, facts, winner, study, launcher).values() if not check.passed] == []
+
+
+def test_a_config_from_the_first_release_still_trains(tmp_path, launcher):
+    TestMMDetWorkload().check_released_file(tmp_path, launcher, "mmdet_config.py")
 
 
 def test_init_writes_the_configs_own_values(tmp_path):

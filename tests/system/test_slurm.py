@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import amptune
+from amptune.launch.slurm import SlurmLauncher
 from amptune.spec import Slurm
-from amptune.tuning.slurm import SlurmLauncher
 from tests.corpus.cases import write_spec
 from tests.killing import interruptible
 from tests.system import cluster

@@ -11,9 +11,9 @@ from detectron2.utils.registry import locate
 from torch import nn
 
 from amptune.formats.modes import MODES, mode_name
-from amptune.precision.guard import Guard
-from amptune.precision.regions import apply
-from amptune.precision.tf32 import set_tf32
+from amptune.runtime.guard import Guard
+from amptune.runtime.regions import apply
+from amptune.runtime.tf32 import set_tf32
 from amptune.workloads.guarding import CheckLosses
 from amptune.workloads.weighting import WeighTerms
 

@@ -11,8 +11,8 @@ from detectron2.engine import HookBase, train_loop
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
-from amptune.precision.backend import Backend
-from amptune.precision.regions import unwrap
+from amptune.emulation.backend import Backend
+from amptune.runtime.regions import unwrap
 from amptune.workloads.detectron2.style import Style
 from amptune.workloads.patching import patched, trainer_without_cuda
 from amptune.workloads.protocol import Trained

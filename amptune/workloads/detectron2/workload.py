@@ -11,9 +11,9 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from torch import nn
 
+from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError
 from amptune.formats.files import write_text
-from amptune.precision.backend import Backend
 from amptune.spec import Settings
 from amptune.spec.model import Base
 from amptune.workloads.detectron2 import trainer

@@ -7,9 +7,9 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 
-from amptune.precision.guard import Guard
-from amptune.precision.regions import apply, unwrap
-from amptune.precision.tf32 import set_tf32
+from amptune.runtime.guard import Guard
+from amptune.runtime.regions import apply, unwrap
+from amptune.runtime.tf32 import set_tf32
 from amptune.workloads.guarding import CheckLosses
 from amptune.workloads.weighting import WeighTerms
 

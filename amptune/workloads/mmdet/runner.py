@@ -14,8 +14,8 @@ from mmengine.optim.optimizer import amp_optimizer_wrapper
 from mmengine.runner import Runner, amp
 from mmengine.runner import runner as runner_module
 
-from amptune.precision.backend import Backend
-from amptune.precision.regions import unwrap
+from amptune.emulation.backend import Backend
+from amptune.runtime.regions import unwrap
 from amptune.workloads.mmdet.config import nodes
 from amptune.workloads.mmdet.task import summed_terms
 from amptune.workloads.patching import patched, trainer_without_cuda

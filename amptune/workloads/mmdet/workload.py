@@ -16,9 +16,9 @@ from mmengine.hub import get_config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 
+from amptune.emulation.backend import Backend
 from amptune.formats.files import write_text
-from amptune.precision.backend import Backend
-from amptune.precision.state import seeded
+from amptune.runtime.state import seeded
 from amptune.spec import Settings
 from amptune.spec.model import Base
 from amptune.workloads.mmdet import config, emit, kernels, runner, task

@@ -1,0 +1,165 @@
+"""Search for the allowlist by replaying the steps that failed, at one step a candidate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from amptune.diagnosis.blame import Blame
+from amptune.diagnosis.cure import candidates
+from amptune.diagnosis.cure.minimise import minimise
+from amptune.diagnosis.headroom import PeakLimit
+from amptune.diagnosis.step import Regions, Step
+from amptune.diagnosis.twin import Comparison, Twins
+from amptune.errors import AmptuneError
+from amptune.formats.allowlist import Region
+from amptune.formats.modes import Mode
+from amptune.study.records import Finding
+
+MAX_REGIONS = 40
+MAX_DEAD_ENDS = 3  # a cure: regions that moved a fault on, only for it to prove incurable there
+MINIMISER_BUDGET = 60
+SMALL_REGION = 0.75  # the half share that a region on a hunch must leave
+HUNCH_GAIN = 4.0  # and the factor by which it must cut the error
+HUNCH_CANDIDATES = 3
+MAX_FINDINGS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class FailedStep:
+    """A step that every later allowlist must pass. It remembers how it did with each one."""
+
+    step: Step
+    silent: bool = False
+    limit: PeakLimit | None = None
+    hunch: bool = False  # its error is within the floor, so only a region that removes it proves a fault
+    tried: dict[frozenset[Region], Comparison] = field(default_factory=dict)
+
+    def compare(self, twins: Twins, regions: Regions) -> Comparison:
+        if frozenset(regions) not in self.tried:
+            self.tried[frozenset(regions)] = twins.compare(self.step, regions, self.silent, self.limit)
+        return self.tried[frozenset(regions)]
+
+    def blames(self, twins: Twins, regions: Regions) -> tuple[Blame, ...]:
+        found = self.compare(twins, regions)
+        return found.hard or ((found.silent,) if found.silent and (found.clear or self.hunch) else ())
+
+
+@dataclass(frozen=True)
+class Cure:
+    """The regions found so far, and what they are for."""
+
+    regions: Regions = ()
+    failed: tuple[FailedStep, ...] = ()
+    # By line: what was blamed, in which step, and the region that uncovered it.
+    blamed: dict[object, tuple[Blame, Step, Region | None]] = field(default_factory=dict)
+    incurable: Blame | None = None
+    flaky: bool = False
+    hunches: int = 0  # that have been followed
+
+    def findings(self, mode: Mode) -> list[Finding]:
+        """Each place at fault, with the region that cures it. An incurable fault comes first."""
+        found = []
+        for blame, step, behind in sorted(self.blamed.values(), key=lambda entry: entry[0] is not self.incurable):
+            if blame.kind == "refused-operator" and behind is not None and behind not in self.regions:
+                continue  # the side effect of a region that was too narrow, and is gone
+            holding = (r for site in blame.suspects for r in self.regions if candidates.covers(r, site))
+            region = None if self.incurable else next(holding, self.regions[0])
+            other = "bf16" if mode.name == "fp16" else "fp32" if mode.autocast else "fp16 or bf16"
+            advice = f"cured by keeping {region} in fp32"
+            if region is None:
+                advice = "no fp32 region that leaves half the work in half precision cures this: "
+                advice += f"rewrite the line, or move it into a small function, or use {other}"
+            message = blame.message + ("" if step.training else " (in evaluation mode)")
+            found.append(blame.finding(message=message, advice=advice, cured_by=region, step=step.number))
+        message = "a step passed and then failed with the same allowlist, so the list was not shortened"
+        flaky = Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness")
+        return found[:MAX_FINDINGS] + [flaky] * self.flaky
+
+
+def extend(cure: Cure, failures: Sequence[FailedStep], twins: Twins, search: bool = True) -> Cure:
+    """Add regions until these steps, which fail with `cure`, and all earlier ones pass."""
+    finder = _Finder(twins, (*cure.failed, *failures), dict(cure.blamed))
+    for failed in failures:
+        finder.note(failed, cure.regions)
+    found = finder.widen(cure.regions) if search else None
+    cure = replace(cure, failed=finder.failed, blamed=finder.blamed)
+    if found is None:
+        return replace(cure, incurable=failures[0].blames(twins, cure.regions)[0])
+    regions, flaky = finder.shorten(found)
+    return replace(cure, regions=regions, flaky=cure.flaky or flaky)
+
+
+def follow_hunch(cure: Cure, comparisons: Sequence[Comparison], twins: Twins) -> Cure:
+    """Where the floor is so high that it could hide a fault, see whether one small region removes the error."""
+    cure, first = replace(cure, hunches=cure.hunches + 1), comparisons[0]
+    assert first.silent is not None
+    failures = [FailedStep(c.step, silent=True, hunch=True, tried={frozenset(cure.regions): c}) for c in comparisons]
+    for region in candidates.propose(first.silent, first, SMALL_REGION)[:HUNCH_CANDIDATES]:
+        wider = (*cure.regions, region)
+        pairs = zip(failures, comparisons)
+        if all(not f.blames(twins, wider) and HUNCH_GAIN * f.compare(twins, wider).gap < c.gap for f, c in pairs):
+            return extend(cure, failures, twins)
+    return cure
+
+
+@dataclass
+class _Finder:
+    """The working state of one call of `extend`."""
+
+    twins: Twins
+    failed: tuple[FailedStep, ...]
+    blamed: dict[object, tuple[Blame, Step, Region | None]]
+    dead_ends: int = 0
+
+    def note(self, failed: FailedStep, regions: Regions, behind: Region | None = None) -> None:
+        for blame in failed.blames(self.twins, regions):
+            self.blamed.setdefault((blame.site.code, blame.site.line), (blame, failed.step, behind))
+
+    def still_failing(self, regions: Regions) -> FailedStep | None:
+        return next((failed for failed in reversed(self.failed) if failed.blames(self.twins, regions)), None)
+
+    def widen(self, regions: Regions) -> Regions | None:
+        """Depth first: one fix uncovers the next fault."""
+        if (failed := self.still_failing(regions)) is None:
+            return regions
+        comparison, blame = failed.compare(self.twins, regions), failed.blames(self.twins, regions)[0]
+        options = [r for r in candidates.propose(blame, comparison) if r not in regions]
+        for region in options if len(regions) < MAX_REGIONS else ():
+            wider = candidates.fold(regions, region, failed.step.model, comparison)
+            try:
+                after = failed.blames(self.twins, wider)
+            except AmptuneError:  # a closure that no longer exists
+                continue
+            if after and not _progress(blame, after[0]):
+                continue
+            if (found := self.widen(wider)) is not None:
+                for other in self.failed:  # the region may have uncovered a fault in any of them
+                    if frozenset(wider) in other.tried:
+                        self.note(other, wider, behind=region)
+                return found
+            self.dead_ends += 1
+            if self.dead_ends > MAX_DEAD_ENDS:
+                break
+        return None
+
+    def shorten(self, regions: Regions) -> tuple[Regions, bool]:
+        """The entries that are needed, and whether a step turned out to be flaky."""
+        if len(regions) < 2:
+            return regions, False
+        asked: set[Regions] = {regions}
+
+        def passes(subset: Regions) -> bool:
+            for failed in self.failed if subset in asked else ():  # asked again, to catch a flaky step
+                failed.tried.pop(frozenset(subset), None)
+            asked.add(subset)
+            return bool(subset) and self.still_failing(subset) is None
+
+        shortest = minimise(regions, passes, MINIMISER_BUDGET)
+        return shortest.kept, shortest.flaky
+
+
+def _progress(before: Blame, after: Blame) -> bool:
+    if before.error is not None and after.error is not None and after.error < before.error / 2:
+        return True
+    if before.error is not None and after.error is None and after.kind != "refused-operator":
+        return False  # a silent fault has turned into a loud one
+    return (before.site, before.operator, before.kind) != (after.site, after.operator, after.kind)

@@ -1,0 +1,55 @@
+"""The way into diagnosis: compare some steps with their twins, and cure what is wrong with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from amptune.diagnosis.cure.search import Cure, FailedStep, extend, follow_hunch
+from amptune.diagnosis.step import Regions, Step
+from amptune.diagnosis.twin import FLOOR_DRAWS, Comparison, Twins
+
+VOTES = 2  # steps that must disagree silently
+HUNCH_JUMP = 0.15  # an operator less wrong than this is no lead, where the floor or a tie could explain the error
+MAX_HUNCHES = 2
+MAX_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cure: Cure
+    comparisons: Sequence[Comparison] = ()  # with the cure in force, if every step agrees with its twin then
+    fails_in_fp32: Step | None = None  # so precision is not the cause
+
+
+def probe(
+    steps: Sequence[Step], twins: Twins, cure: Cure | None = None, silent: bool = True, search: bool = True
+) -> Diagnosis:
+    """Extend `cure` until every step agrees with its twin. Without `search`, faults are only named."""
+    cure = cure or Cure()
+    if failing := next((step for step in steps if not twins.of(step).ok), None):
+        return Diagnosis(cure, fails_in_fp32=failing)
+    for rounds_left in range(MAX_ROUNDS, -1, -1):
+        comparisons: list[Comparison] = []
+        for step in steps:  # all of them, since one region can hide a second fault that the user should hear of
+            comparisons.append(twins.compare(step, cure.regions, silent and not any(c.hard for c in comparisons)))
+        murky = [c for c in comparisons if c.silent and c.located and not c.clear and c.jump > HUNCH_JUMP]
+        before = cure.regions
+        if failures := _failures(comparisons, twins, cure.regions):
+            cure = extend(cure, failures, twins, search and rounds_left > 0)
+        elif len(murky) >= VOTES and cure.hunches < MAX_HUNCHES and search:
+            cure = follow_hunch(cure, murky[:VOTES], twins)
+        if cure.incurable or (not failures and cure.regions == before):
+            break
+    return Diagnosis(cure, () if cure.incurable else comparisons)
+
+
+def _failures(comparisons: list[Comparison], twins: Twins, regions: Regions) -> list[FailedStep]:
+    distinct = {frozenset((b.site.code, b.site.line) for b in c.hard): c for c in comparisons if c.hard}
+    if distinct:
+        return [FailedStep(c.step, tried={frozenset(regions): c}) for c in distinct.values()]
+    clear = sorted((c for c in comparisons if c.silent and c.clear), key=lambda c: not c.located)
+    if len(clear) == 1 and clear[0].located:
+        # A fault may need one rare batch. It then shows again at nearby weights, as an accident does not.
+        again = twins.compare(clear[0].step.nudged(FLOOR_DRAWS, twins.rounding), regions)
+        clear += [again] if again.silent and again.clear else []
+    votes = clear[:VOTES] if len(clear) >= VOTES else []
+    return [FailedStep(c.step, silent=True, tried={frozenset(regions): c}) for c in votes]

@@ -1,0 +1,1 @@
+"""Watch a step one operator at a time."""

@@ -1,0 +1,114 @@
+"""Find where a finite half-precision step parts from its twin, by comparing them operator by operator."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from amptune.diagnosis.trace.tracer import Op, Tracer
+
+VISIBLE = 0.03  # relative error of one result; bf16 rounding alone gives about 0.003
+JUMP = 4.0  # times the error of its inputs
+
+_MOVES = frozenset({"_to_copy", "copy", "clone", "lift_fresh"})  # autocast adds these, so they do not line up
+_CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial lift_fresh gt ge lt le eq ne".split())
+_STEEP_AT_ZERO = frozenset("log log2 log10 xlogy binary_cross_entropy div reciprocal rsqrt".split())
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """An operator whose result is far from the twin's."""
+
+    op: Op
+    error: float
+    cause: Literal["arithmetic", "underflow", "choice", "tie"]
+    twin_peak: float
+
+
+def deviations(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = False) -> list[Deviation]:
+    """The operators whose result is much further from the twin's than their inputs were, in order.
+
+    `gradual` is for an error that builds up without a jump: it takes any operator that adds to it.
+    """
+    partners = dict(_keyed(twin.ops))
+    keys = {op: key for key, op in _keyed(half.ops)}
+    errors: dict[Op, float] = {}
+    flips: dict[Op, Op] = {}  # for each result, the first choice behind it that the twin made differently
+    flushed: dict[Op, float] = {}  # results with values too small for the half type, and the largest of those
+    found = []
+    for op in half.ops:
+        partner = partners.get(keys.get(op))
+        flip = next((flips[parent] for parent in op.parents if parent in flips), None)
+        if flip is None and partner is not None and op.checksum != partner.checksum:
+            flip = op
+        if flip is not None:
+            flips[op] = flip
+        inherited = max((errors.get(parent, 0.0) for parent in op.parents), default=0.0)
+        if partner is None or op.sample is None or partner.sample is None:
+            errors[op] = inherited if op.dtype.is_floating_point else 0.0
+            continue
+        errors[op] = _relative_error(op.sample, partner.sample) if op.shape == partner.shape else 1.0
+        if op.half and op.shape == partner.shape and (lost := _largest_flushed(op.sample, partner.sample, dtype)):
+            flushed[op] = lost
+        if errors[op] > VISIBLE and errors[op] > (1 if gradual else JUMP) * inherited:
+            if any(near.underflows for near in (op, *op.parents)) and partner.peak > 0:
+                found.append(Deviation(op, errors[op], "underflow", partner.peak))
+            elif flip is not None:
+                found.append(Deviation(flip, errors[op], "tie" if _is_tie(flip, dtype) else "choice", partner.peak))
+            elif source := _flushed_into_pole(op, flushed):
+                found.append(Deviation(source, errors[op], "underflow", flushed[source]))
+            else:
+                found.append(Deviation(op, errors[op], "arithmetic", partner.peak))
+    return found
+
+
+def _largest_flushed(half: torch.Tensor, twin: torch.Tensor, dtype: torch.dtype) -> float:
+    info, size = torch.finfo(dtype), twin.abs()
+    return size.where((half == 0) & (size < info.tiny * info.eps), 0.0).max().item() if len(half) else 0.0
+
+
+def _flushed_into_pole(op: Op, flushed: dict[Op, float]) -> Op | None:
+    """A few values that became 0 hardly change their tensor. It shows only once a logarithm or the like gets them."""
+    steep = next((near for near in (op, *op.parents) if near.name in _STEEP_AT_ZERO), None)
+    source = next((near for near in ancestors(steep) if near in flushed), None) if steep else None
+    while source is not None and (earlier := next((near for near in ancestors(source, 4) if near in flushed), None)):
+        source = earlier
+    return source
+
+
+def _is_tie(choice: Op, dtype: torch.dtype) -> bool:
+    """Whether a choice flipped among scores. Indices from outside torch are taken to be a matching's.
+
+    Below 1 / eps neighbouring half values are under 1 apart; above, they are positions or ids.
+    """
+    among_scores = all(parent.peak < 1 / torch.finfo(dtype).eps for parent in choice.parents if parent.half)
+    return among_scores and choice.name in _CHOICES
+
+
+def ancestors(op: Op, limit: int = 24) -> Iterator[Op]:
+    """What fed `op`, the nearest first."""
+    queue, seen = deque(op.parents), set(op.parents)
+    while queue and limit:
+        yield (parent := queue.popleft())
+        limit -= 1
+        queue.extend(p for p in parent.parents if p not in seen)
+        seen.update(parent.parents)
+
+
+def _keyed(ops: list[Op]) -> Iterator[tuple[Any, Op]]:
+    counts: Counter[Any] = Counter()
+    for op in ops:
+        changes_kind = op.name == "_to_copy" and not all(o.dtype.is_floating_point for o in (op, *op.parents))
+        if op.name not in _MOVES or changes_kind or op.checksum is not None:
+            kind = (op.backward, op.site, op.name)
+            counts[kind] += 1
+            yield (kind, counts[kind]), op
+
+
+def _relative_error(half: torch.Tensor, twin: torch.Tensor) -> float:
+    both = half.isfinite() & twin.isfinite()
+    half, twin = half[both].double(), twin[both].double()
+    size = max(twin.norm().item(), half.norm().item())
+    return (half - twin).norm().item() / size if size else 0.0

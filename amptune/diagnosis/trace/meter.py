@@ -1,0 +1,72 @@
+"""Count a step's matrix FLOPs, and its tensor memory where there is no GPU to measure it."""
+
+import math
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import flop_counter
+
+from amptune.runtime.compat import HALF, OperatorMode, operator_name, result_aliases, tensors_in
+
+_MATMUL = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "addbmm": 1}
+
+
+def flops(name: str, args: Any, result: Any) -> int:
+    """The FLOPs of a matrix product, convolution, attention or recurrent layer; 0 for anything else.
+
+    torch has no formula for vector products and recurrent layers, and 2.1's for a convolution's backward
+    pass overcounts a grouped one.
+    """
+    if name in _MATMUL:
+        return 2 * result.numel() * args[_MATMUL[name]].shape[-1]
+    if name in ("convolution", "_convolution"):
+        return flop_counter.conv_flop_count(args[0].shape, args[1].shape, result.shape, args[6])
+    if name == "convolution_backward":
+        return sum(args[-1][:2]) * flop_counter.conv_flop_count(args[1].shape, args[2].shape, args[0].shape, args[7])
+    if name.startswith("_scaled_dot_product") and name.endswith("backward"):
+        return flop_counter.sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
+    if name.startswith("_scaled_dot_product"):
+        return flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+    if name in ("_cudnn_rnn", "mkldnn_rnn_layer"):
+        weights = args[1] if name == "_cudnn_rnn" else args[1:3]
+        return 2 * math.prod(args[0].shape[:-1]) * sum(weight.numel() for weight in weights)
+    return 0
+
+
+def in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None  # type: ignore[attr-defined]
+
+
+class Meter(OperatorMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.half_flops = self.all_flops = 0
+        self.peak_bytes = 0  # of the tensors made while the meter ran
+        self._bytes = 0  # an upper bound, until dead storages are swept out
+        self._live: dict[int, tuple[StorageWeakRef, int]] = {}
+
+    @property
+    def half_share(self) -> float | None:
+        return self.half_flops / self.all_flops if self.all_flops else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if work := flops(operator_name(func), args, result):
+            self.all_flops += work
+            self.half_flops += work * (args[0].dtype in HALF)
+        if not result_aliases(func):
+            for tensor in tensors_in(result if isinstance(result, tuple) else [result]):
+                if tensor.layout == torch.strided:
+                    self._track(tensor.untyped_storage())
+        return result
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        reference = StorageWeakRef(storage)
+        if reference.cdata not in self._live:
+            self._live[reference.cdata] = reference, storage.nbytes()
+            self._bytes += storage.nbytes()
+        if self._bytes > 1.01 * self.peak_bytes:
+            self._live = {key: entry for key, entry in self._live.items() if not entry[0].expired()}
+            self._bytes = sum(size for _, size in self._live.values())
+            self.peak_bytes = max(self.peak_bytes, self._bytes)

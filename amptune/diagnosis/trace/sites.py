@@ -1,0 +1,154 @@
+"""Where in the user's code an operator ran."""
+
+import inspect
+import linecache
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+from traceback import walk_tb
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+import amptune
+from amptune.runtime import functions
+from amptune.runtime.regions import module_paths
+
+Scope = str | CodeType  # a module's path, or a function's code
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_PACKAGE = Path(amptune.__file__).parent
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Interned: one object for each distinct call stack."""
+
+    scopes: tuple[Scope, ...]  # what a region could be put on, the innermost first
+    code: CodeType | None  # the innermost frame outside torch
+    line: int
+    bodies: tuple[CodeType, ...] = ()  # the functions that it runs in without a module call between
+
+    @property
+    def module(self) -> str | None:
+        return next((scope for scope in self.scopes if isinstance(scope, str)), None)
+
+    @property
+    def component(self) -> str:
+        inner = self.scopes[0] if self.scopes else "model"
+        return inner if isinstance(inner, str) else function_name(inner)
+
+    def describe(self) -> dict[str, Any]:
+        """The fields of a `Finding` that give this place."""
+        if self.code is None:
+            return {"module": self.module}
+        file = self.code.co_filename
+        return {
+            "file": short_path(file),
+            "line": self.line,
+            "source": linecache.getline(file, self.line).strip()[:200] or None,
+            "function": function_name(self.code),
+            "module": self.module,
+        }
+
+
+NOWHERE = Site((), None, 0)
+
+
+class Sites:
+    def __init__(self, model: nn.Module, outermost: CodeType) -> None:
+        """Frames from `outermost` outwards are no part of the step."""
+        self._outermost = outermost
+        self._paths = {id(module): path for path, module in reversed(module_paths(model))}
+        self._interned: dict[tuple[Any, ...], Site] = {}
+
+    def here(self) -> Site:
+        return self._site(_stack(sys._getframe(1)))
+
+    def of_error(self, error: BaseException) -> Site:
+        return self._site(reversed(list(walk_tb(error.__traceback__))))
+
+    def _site(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
+        chain: list[Any] = []
+        key: list[Any] = []
+        for frame, line in frames:
+            code = frame.f_code
+            if code is _MODULE_CALL:
+                if path := self._paths.get(id(frame.f_locals.get("self"))):
+                    chain.append(path)
+                    key.append(path)
+            elif code is self._outermost:
+                break
+            elif is_users(code.co_filename):
+                chain.append((code, line))
+                key += id(code), line
+        site = self._interned.get(tuple(key))
+        if site is None:
+            site = self._interned[tuple(key)] = _from_chain(chain)
+        return site
+
+
+def _stack(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def _from_chain(chain: list[Any]) -> Site:
+    scopes: list[Scope] = []
+    for link, outer in zip(chain, [*chain[1:], None]):
+        if isinstance(link, str):
+            scopes.append(link)
+            continue
+        code = link[0]
+        is_a_modules_own = code.co_name == "forward" and isinstance(outer, str)
+        # `multi_apply(func, *args)` and decorators serve many callers, and make poor regions.
+        is_plumbing = code.co_flags & inspect.CO_VARARGS and code.co_varnames[:1] != ("self",)
+        if not (is_a_modules_own or is_plumbing or code.co_name in _COMPREHENSIONS):
+            scopes.append(code)
+    code, line = next((link for link in chain if not isinstance(link, str)), (None, 0))
+    bodies = (link[0] for link in takewhile(lambda link: not isinstance(link, str), chain))
+    return Site(tuple(scopes), code, line, tuple(body for body in bodies if body.co_name not in _COMPREHENSIONS))
+
+
+@cache
+def is_users(filename: str) -> bool:
+    """Whether a file is the workload's or its libraries', and not torch's, Python's or ours."""
+    path = Path(filename)
+    if filename.startswith("<") or path.is_relative_to(Path(torch.__file__).parent):
+        return False
+    if path.is_relative_to(_PACKAGE):
+        return path.is_relative_to(_PACKAGE / "examples")
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return bool(installed) or not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def short_path(filename: str) -> str:
+    """A file as seen from the folder that it was imported from, so that studies hold no machine paths."""
+    path = Path(filename)
+    roots = [root for root in (_PACKAGE.parent, *map(Path, sys.path)) if root.is_absolute()]
+    inside = [path.relative_to(root) for root in roots if path.is_relative_to(root)]
+    return min(inside, key=lambda p: len(p.parts), default=Path(path.name)).as_posix()
+
+
+_functions: dict[int, FunctionType | None] = {}
+
+
+def function_of(code: CodeType) -> FunctionType | None:
+    if id(code) not in _functions:
+        _functions.update((id(functions.code_of(f)), f) for f in functions.live_functions())
+    return _functions.setdefault(id(code), None)
+
+
+def function_name(code: CodeType) -> str:
+    name = getattr(code, "co_qualname", None)  # Python 3.11 and up
+    if name is None and (function := function_of(code)):
+        name = function.__qualname__
+    return name or code.co_name

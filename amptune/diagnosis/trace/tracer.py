@@ -1,0 +1,259 @@
+"""Record every operator of a step: where it ran, what fed it, and how large its result was.
+
+Matchers, loss methods and inline arithmetic pass no module hook, so this works below autograd, where
+both passes go by one operator at a time.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from amptune.diagnosis.trace.meter import flops
+from amptune.diagnosis.trace.sites import NOWHERE, Site, Sites
+from amptune.runtime.compat import HALF, OperatorMode, no_dispatch, operator_name, result_aliases, tensors_in
+
+SAMPLE = 1024  # values kept of each result, to compare with the twin's
+
+_UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize"})
+_ALIASES = frozenset({"_unsafe_view", "unsafe_split", "detach", "set"})
+_OVERWRITES = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
+_SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full")
+_POLES = frozenset({"div", "log", "log2", "log10", "log1p", "reciprocal", "rsqrt", "pow", "xlogy", "logit", "atanh"})
+_TAKES_MINUS_INF = ("exp", "logsumexp", "sigmoid", "isneginf")
+_PASSES_OVER = tuple("max min amax amin argmax argmin topk sort where masked_fill index gather eq lt gt le ge".split())
+_FILLER = 1e8  # no measured quantity is this large
+_ADDS_CONSTANT = frozenset({"add", "sub", "rsub", "clamp", "clamp_min", "clamp_max"})
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One result of one operator."""
+
+    name: str
+    site: Site  # in the backward pass, where its forward operator ran
+    backward: bool
+    dtype: torch.dtype
+    shape: torch.Size
+    parents: list["Op"]
+    low: float = 0.0  # of the finite values
+    high: float = 0.0
+    finite: bool = True
+    flops: int = 0
+    origin: "NonFinite | None" = None  # what made the infinities that it holds
+    lost_constant: float | None = None  # an epsilon or clamp bound that its dtype cannot tell from 0 or 1
+    lost_integers: bool = False
+    sample: torch.Tensor | None = None
+    checksum: int | None = None  # of indices or a mask that real numbers, or code outside torch, decided
+
+    @property
+    def half(self) -> bool:
+        return self.dtype in HALF
+
+    @property
+    def peak(self) -> float:
+        return max(self.high, -self.low)
+
+    @property
+    def underflows(self) -> bool:
+        """Its values are all subnormal, or have become 0 although none of its inputs was."""
+        if not self.half or self.peak >= torch.finfo(self.dtype).tiny:
+            return False
+        return self.peak > 0 or (bool(self.parents) and all(parent.peak > 0 for parent in self.parents))
+
+
+@dataclass(eq=False)
+class NonFinite:
+    """The place where an operator made inf or NaN out of values that had none."""
+
+    op: Op
+    nan: bool
+    negative_only: bool
+    pole: bool  # it divided by zero or took its logarithm
+    input_peak: float
+    filler: bool = False  # it came from a constant that stands for "never", such as -1e9 or finfo.min
+    absorbed_by: set[str] = field(default_factory=set)  # operators that took the infinities and gave none
+
+    @property
+    def is_mask(self) -> bool:
+        """The infinity does what the large value was meant to: softmax ignores it, or a choice passes it over."""
+        if self.pole or self.nan or self.op.flops or not (self.negative_only or self.filler):
+            return False
+        harmless = _TAKES_MINUS_INF * self.negative_only + _PASSES_OVER * self.filler
+        return all(name in harmless or "softmax" in name or "scaled_dot_product" in name for name in self.absorbed_by)
+
+
+class Tracer(OperatorMode):
+    def __init__(self, sites: Sites, keep_samples: bool = False) -> None:
+        super().__init__()
+        self.ops: list[Op] = []
+        self.nonfinite: list[NonFinite] = []
+        self.raised_in: Op | None = None
+        self._sites, self._keep_samples = sites, keep_samples
+        self._writers: dict[int, Op] = {}  # by storage, so that views find them
+        self._forward_sites: dict[int, Site] = {}  # by autograd sequence number
+
+    def writer(self, tensor: torch.Tensor) -> Op | None:
+        return self._writers.get(_storage(tensor))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operator_name(func)
+        aliases = result_aliases(func)
+        if name in _ALIASES or (aliases == "view" and name != "lift_fresh"):
+            return func(*args, **kwargs)
+        site, backward = self._where()
+        inputs = [t for t in tensors_in((*args, *kwargs.values())) if _storage(t)]
+        if name in _OVERWRITES or name.endswith(_SHAPE_ONLY) or name in _UNINITIALISED or name == "lift_fresh":
+            inputs = inputs[1:]
+        with no_dispatch():
+            parents = [op for tensor in inputs if (op := self.writer(tensor))]
+            # An in-place operator destroys the evidence, so look at its inputs first.
+            tainted = self._tainted(inputs, thorough=bool(aliases))
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.raised_in = Op(name, site, backward, torch.float32, torch.Size(), parents)
+            raise
+        with no_dispatch():
+            work = flops(name, args, result)
+            for index, tensor in enumerate(tensors_in(result if isinstance(result, tuple) else [result])):
+                if not _storage(tensor):
+                    continue
+                op = Op(name, site, backward, tensor.dtype, tensor.shape, parents, flops=0 if index else work)
+                if _is_garbage(name, index):  # which is nobody's fault
+                    op.finite, self._writers[_storage(tensor)] = False, op
+                else:
+                    self._record(op, tensor, [] if aliases else inputs, tainted, (*args, *kwargs.values()))
+        return result
+
+    def _where(self) -> tuple[Site, bool]:
+        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        if node is None or torch.is_grad_enabled():  # the latter: a checkpoint runs its forward pass again
+            site = self._sites.here()
+            self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
+            return site, False
+        return self._forward_sites.get(node._sequence_nr(), NOWHERE), True
+
+    def _tainted(self, inputs: list[torch.Tensor], thorough: bool) -> list[tuple[Op | None, bool]]:
+        """The writer of each input that holds inf or NaN, and whether it is NaN."""
+        found = []
+        for tensor in inputs:
+            writer = self.writer(tensor)
+            suspect = thorough or (writer is not None and not writer.finite)
+            if suspect and tensor.is_floating_point() and not all(map(math.isfinite, bounds := extent(tensor))):
+                found.append((writer, math.isnan(bounds[0])))
+        return found
+
+    def _record(
+        self, op: Op, tensor: torch.Tensor, inputs: list[torch.Tensor], tainted: list[tuple[Op | None, bool]], args: Any
+    ) -> None:
+        earlier = self.writer(tensor) if tensor.numel() * tensor.element_size() < _bytes(tensor) else None
+        self._writers[_storage(tensor)] = op
+        self.ops.append(op)
+        op.low, op.high = extent(tensor)
+        if not (math.isfinite(op.low) and math.isfinite(op.high)):
+            op.finite = False
+            self._explain(op, inputs, tainted or self._tainted(inputs, thorough=True), args)
+            op.low, op.high = extent(tensor.float().nan_to_num(0.0, 0.0, 0.0))
+        elif not op.backward:
+            for writer, _ in tainted:
+                if writer is not None and writer.origin is not None:
+                    writer.origin.absorbed_by.add(op.name)
+        if op.finite and earlier is not None and not earlier.finite and not inputs:  # wrote to a part only
+            op.finite, op.origin = False, earlier.origin
+        if op.half and not op.backward:
+            op.lost_constant = _lost_constant(op, args)
+            op.lost_integers = _loses_integers(op, tensor, inputs)
+        if self._keep_samples and tensor.is_floating_point():
+            op.sample = tensor.reshape(-1)[:: tensor.numel() // SAMPLE | 1].to("cpu", torch.float32, copy=True)
+        elif self._keep_samples and _is_a_choice(op, inputs):
+            places = torch.arange(tensor.numel(), device=tensor.device) % 65521 + 1
+            op.checksum = int((tensor.reshape(-1).long() * places).sum())
+
+    def _explain(self, op: Op, inputs: list[torch.Tensor], tainted: list[tuple[Op | None, bool]], args: Any) -> None:
+        """Pass on the blame for a non-finite result, or take it. `op` still has its non-finite bounds."""
+        nan = math.isnan(op.low)
+        for writer, was_nan in tainted:
+            if writer is not None and writer.finite:  # a compiled operator filled it behind the dispatcher
+                writer.finite = False
+                writer.origin = NonFinite(writer, was_nan, False, False, 0.0)
+                self.nonfinite.append(writer.origin)
+        blamed = [(was_nan, w.origin) for w, was_nan in tainted if w is not None and w.origin is not None]
+        if blamed:
+            op.origin = max(blamed, key=lambda b: (b[0], not b[1].is_mask))[1]
+            if nan and not any(was_nan for _, was_nan in tainted) and not op.backward:
+                op.origin.absorbed_by.add("nan")
+            return
+        intended = tainted or any(isinstance(a, float) and not math.isfinite(a) for a in args)
+        if intended and (not nan or any(was_nan for _, was_nan in tainted)):
+            return
+        floats = [t for t in inputs if t.is_floating_point()]
+        divisor = floats[-1:] if op.name == "div" else floats[:1]
+        pole = op.name in _POLES and (op.name.startswith("log") or any(bool((t == 0).any()) for t in divisor))
+        peak = max((abs(bound) for t in inputs for bound in extent(t)), default=0.0)
+        limit = torch.finfo(op.dtype).max
+        switch = op.name == "mul" and len(inputs) == 1 and bool(((inputs[0] == 0) | (inputs[0] == 1)).all())
+        filler = op.name in ("_to_copy", "add", "sub", "mul") and (peak >= _FILLER or peak == limit or switch)
+        op.origin = NonFinite(op, nan, not nan and op.high < math.inf, pole, peak, filler)
+        self.nonfinite.append(op.origin)
+
+
+def extent(tensor: torch.Tensor) -> tuple[float, float]:
+    """The smallest and largest value; NaN if there is one."""
+    if not tensor.numel() or tensor.is_complex() or tensor.dtype == torch.bool:
+        return 0.0, 0.0
+    wide = tensor.detach() if tensor.dtype == torch.float64 else tensor.detach().float()
+    return wide.amin().item(), wide.amax().item()  # `aminmax` copies a transposed tensor, at ten times the cost
+
+
+def _is_garbage(name: str, index: int) -> bool:
+    """Uninitialised memory, or a fused kernel's notes for its backward pass, which CUDA pads with inf."""
+    if name.startswith("_scaled_dot_product") and not name.endswith("backward"):
+        return index > 0
+    return name in _UNINITIALISED or (name in ("cudnn_batch_norm", "_cudnn_rnn") and index > 2)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return tensor.untyped_storage().data_ptr() if plain else 0
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes()
+
+
+def _is_a_choice(op: Op, inputs: list[torch.Tensor]) -> bool:
+    if op.backward:  # amax and its like return no index; their gradient finds the winner by comparing
+        return op.name == "eq"
+    from_reals = any(source.is_floating_point() for source in inputs)
+    return not op.dtype.is_complex and (from_reals or op.name == "lift_fresh")
+
+
+def _lost_constant(op: Op, args: Any) -> float | None:
+    if op.name in _ADDS_CONSTANT:
+        info = torch.finfo(op.dtype)
+        for value in args:
+            if isinstance(value, float) and (
+                0 < abs(value) <= info.tiny * info.eps / 2 or 0 < abs(1 - abs(value)) <= info.eps / 4
+            ):
+                return value
+    return None
+
+
+def _loses_integers(op: Op, result: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
+    """Whether whole numbers (positions, ids, pixel coordinates) were rounded to other whole numbers."""
+    exact_up_to = 2 / torch.finfo(op.dtype).eps
+    if op.name == "arange":
+        return op.peak > exact_up_to and bool((result[1:] == result[:-1]).any())
+    if op.name == "_to_copy" and op.peak <= exact_up_to:
+        return False
+    if op.name not in ("_to_copy", "add", "sub", "mul", "div"):
+        return False
+    for source in inputs:
+        if source.dtype in HALF or source.numel() < 2 or (source.is_floating_point() and op.name != "_to_copy"):
+            continue
+        wide = source.float()
+        if bool((wide == wide.round()).all()) and bool(((wide.to(op.dtype).float() != wide) & (wide > 0)).any()):
+            return True
+    return False

@@ -1,0 +1,78 @@
+"""One way to run a precision mode: plain `torch.autocast` on CUDA, the emulation elsewhere."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from amptune.emulation import policy
+from amptune.emulation.arithmetic import HalfArithmetic
+from amptune.emulation.scaler import EmulatedScaler
+from amptune.errors import AmptuneError
+from amptune.formats.modes import Mode
+from amptune.runtime.tf32 import tf32
+
+
+def half_dtype(mode: Mode) -> torch.dtype:
+    """The narrowest dtype that the mode computes in."""
+    return getattr(torch, mode.half or "float32")
+
+
+@cache
+def has_gpu() -> bool:
+    """The one answer that the warm server and every worker go by.
+
+    A process that has asked CUDA cannot use it after a fork, so a throwaway child does the asking.
+    """
+    if not (child := os.fork()):
+        try:
+            os._exit(int(torch.cuda.is_available()))
+        finally:
+            os._exit(2)
+    answer = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if answer not in (0, 1):
+        raise AmptuneError("torch.cuda.is_available() crashes here: mend the driver, or set CUDA_VISIBLE_DEVICES=")
+    return bool(answer)
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+
+    @classmethod
+    def detect(cls, local_rank: int = 0) -> "Backend":
+        """Use CUDA where there is one. Otherwise this installs the emulation in the calling process."""
+        if not has_gpu():
+            policy.install()
+            return cls(torch.device("cpu"))
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        return cls(device)
+
+    @property
+    def emulated(self) -> bool:
+        return self.device.type != "cuda"
+
+    @contextmanager
+    def arithmetic(self, mode: Mode) -> Iterator[None]:
+        """Wrap both passes, and the optimizer where weights are half."""
+        with tf32(mode.tf32), HalfArithmetic() if self.emulated and mode.half else nullcontext():
+            yield
+
+    def autocast(self, mode: Mode) -> AbstractContextManager[Any]:
+        """Wrap the forward pass."""
+        return torch.autocast("cuda", dtype=half_dtype(mode)) if mode.autocast else nullcontext()
+
+    def scaler(self, mode: Mode) -> Any:
+        if self.emulated:
+            return EmulatedScaler(enabled=mode.scales_loss)
+        scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+        return scaler(enabled=mode.scales_loss)
+
+    def synchronize(self) -> None:
+        if not self.emulated:
+            torch.cuda.synchronize(self.device)

@@ -1,0 +1,142 @@
+"""CUDA's autocast policy, installed for CPU tensors.
+
+PyTorch's own CPU autocast casts a different set of operators, so it finds different faults. Which
+operators CUDA casts is asked of the dispatcher, since it varies by version; how it casts them is below.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from amptune.runtime import compat
+from amptune.runtime.compat import tensors_in
+
+_TO_HALF = frozenset(
+    """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
+    convolution cudnn_convolution cudnn_convolution_transpose prelu addmm addmv addr matmul einsum mm mv
+    linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
+    _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _scaled_dot_product_flash_attention
+    scaled_dot_product_attention lstm gru rnn_tanh rnn_relu""".split()
+)
+_FP32_UNLESS_TOLD = frozenset(
+    "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum".split()
+)
+_TO_WIDEST = frozenset(
+    "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()
+)
+# CUDA casts these one level down, in a cuDNN operator that a CPU build does not list.
+_RECURRENT = [f"aten::{n}.{o}" for n in ("lstm", "gru", "rnn_tanh", "rnn_relu") for o in ("input", "data")]
+
+_CASTABLE = (torch.float32, *compat.HALF)
+_libraries: list[Any] = []  # registrations last as long as their Library does
+
+
+def cuda_operators() -> list[str]:
+    """Qualified names of the operators that CUDA autocast treats specially in this torch."""
+    return _with_kernel("AutocastCUDA")
+
+
+def overload(qualified: str) -> Any:
+    name, _, variant = qualified.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, name), variant or "default")
+
+
+def install() -> None:
+    """Replace CPU autocast for the rest of the process. Every `torch.autocast` then drives it."""
+    if _libraries:
+        return
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    emulated = {*cuda_operators(), *_RECURRENT}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns about each kernel that is overridden
+        for name in set(_with_kernel("AutocastCPU")) - emulated:
+            library.impl(name.removeprefix("aten::"), torch.library.fallthrough_kernel, "AutocastCPU")
+        for name in emulated:
+            library.impl(name.removeprefix("aten::"), _kernel(overload(name)), "AutocastCPU")
+    _redirect_autocast()
+
+
+def _with_kernel(key: str) -> list[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    has_kernel: Any = torch._C._dispatch_has_kernel_for_dispatch_key
+    return sorted(name for name in names if name.startswith("aten::") and has_kernel(name, key))
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    """This runs on every operator, where torch's pytree would cost several times as much."""
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.dtype != dtype and value.dtype in _CASTABLE else value
+    if type(value) in (list, tuple):
+        return type(value)(_cast(item, dtype) for item in value)
+    if type(value) is dict:
+        return {key: _cast(item, dtype) for key, item in value.items()}
+    return value
+
+
+def _kernel(operator: Any) -> Callable[..., Any]:
+    name = compat.operator_name(operator)
+    arguments = [argument.name for argument in operator._schema.arguments]
+    autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+    def target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
+        if name in _TO_HALF:
+            return compat.autocast_dtype("cuda")
+        if name in _TO_WIDEST:
+            wide = any(tensor.dtype == torch.float32 for tensor in tensors_in(args))
+            return torch.float32 if wide else compat.autocast_dtype("cuda")
+        if name in _FP32_UNLESS_TOLD:
+            told = {**dict(zip(arguments, args)), **kwargs}.get("dtype")
+            return None if told is not None else torch.float32
+        if name == "binary_cross_entropy":
+            raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast")
+        return torch.float32
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = target(args, kwargs)
+        with torch._C._ExcludeDispatchKeyGuard(autocast_key):
+            if dtype is None:
+                return operator(*args, **kwargs)
+            return operator(*_cast(args, dtype), **_cast(kwargs, dtype))
+
+    return kernel
+
+
+def _redirect_autocast() -> None:
+    """Make `autocast("cuda")`, which turns itself off without a GPU, and `autocast(x.device.type)` agree.
+
+    Checkpointing and `custom_bwd` restore autocast through the same class, so they follow.
+    """
+    autocast: Any = torch.amp.autocast_mode.autocast
+    stock_init, stock_enter, stock_exit = autocast.__init__, autocast.__enter__, autocast.__exit__
+
+    @functools.wraps(stock_init)
+    def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+        self.emulated = device_type in ("cuda", "cpu")
+        # torch 2.1 warns about fp16 on the CPU, even when it is not enabled
+        stock_init(self, "cuda" if self.emulated else device_type, dtype, enabled and not self.emulated, cache_enabled)
+        self.wanted, self.outer = (enabled, dtype or compat.autocast_dtype("cuda")), []
+
+    def enter(self: Any) -> Any:
+        if not getattr(self, "emulated", False):
+            return stock_enter(self)
+        self.outer.append((compat.autocast_enabled("cuda"), compat.autocast_dtype("cuda")))
+        compat.set_autocast_everywhere(*self.wanted)
+        return self
+
+    def leave(self: Any, *exception: Any) -> Any:
+        if not getattr(self, "emulated", False):
+            return stock_exit(self, *exception)
+        compat.set_autocast_everywhere(*self.outer.pop())
+        return False
+
+    autocast.__init__, autocast.__enter__, autocast.__exit__ = init, enter, leave
+    compat.set_autocast_everywhere(False, torch.float16)
+    if not hasattr(torch, "get_autocast_dtype"):
+        torch.get_autocast_cpu_dtype = torch.get_autocast_gpu_dtype
+    for module in (torch.amp.autocast_mode, torch.cuda.amp.autocast_mode):
+        # `custom_fwd(cast_inputs=...)` casts CUDA tensors only. The dtype is the last argument.
+        module._cast = lambda value, *rest: _cast(value, rest[-1])  # type: ignore[attr-defined]

@@ -1,0 +1,107 @@
+"""Private torch APIs, and those that changed between the oldest and newest supported torch."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeVar, cast
+
+import torch
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["HALF", "OperatorMode", "no_dispatch"]
+
+Key = TypeVar("Key")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HALF = (torch.float16, torch.bfloat16)
+_BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
+_DYNAMO_TRACES_REGIONS = torch.__version__ >= "2.10"  # the oldest on which this is tested
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees every operator below autocast and autograd, in both passes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # trials run eagerly, and the wrapper that this avoids costs time on every operator
+
+
+def autocast_dtype(device: str) -> torch.dtype:
+    if _BY_DEVICE:
+        return torch.get_autocast_dtype(device)
+    return torch.get_autocast_gpu_dtype() if device == "cuda" else torch.get_autocast_cpu_dtype()
+
+
+def autocast_enabled(device: str) -> bool:
+    if _BY_DEVICE:
+        return torch.is_autocast_enabled(device)
+    return torch.is_autocast_enabled() if device == "cuda" else torch.is_autocast_cpu_enabled()
+
+
+def set_autocast_everywhere(enabled: bool, dtype: torch.dtype) -> None:
+    """Give the CPU and CUDA autocast one state."""
+    if _BY_DEVICE:
+        for device in ("cuda", "cpu"):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+    else:  # the CPU state cannot hold fp16 here; the emulation reads CUDA's dtype anyway
+        torch.set_autocast_enabled(enabled)
+        torch.set_autocast_cpu_enabled(enabled)
+        torch.set_autocast_gpu_dtype(dtype)
+
+
+def is_compiling() -> bool:
+    return _DYNAMO_TRACES_REGIONS and torch.compiler.is_compiling()
+
+
+def eager_on_old_torch(function: Function) -> Function:
+    """Make `torch.compile` step around a function that its first versions crash on."""
+    return function if _DYNAMO_TRACES_REGIONS else cast(Function, torch._disable_dynamo(function))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    # The CPU allocator, cuDNN and cuBLAS raise a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors among an operator's arguments or results."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, torch.Tensor))
+
+
+@functools.cache
+def operator_name(operator: Any) -> str:
+    """`add` for aten.add_.Tensor."""
+    name = str(operator._schema.name).partition("::")[2]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def result_aliases(operator: Any) -> Literal["view", "in-place"] | None:
+    """How an operator's result shares memory with an argument, if it does."""
+    alias = next((value.alias_info for value in operator._schema.returns if value.alias_info), None)
+    return None if alias is None else "in-place" if alias.is_write else "view"
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """One norm a tensor, in a single kernel launch on CUDA. Non-finite where the tensor is."""
+    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    wide = [t.float() if t.dtype in HALF else t for t in dense]
+    return list(torch._foreach_norm(wide)) if wide else []
+
+
+def first_nonfinite(tensors: Mapping[Key, torch.Tensor]) -> Key | None:
+    """The key of the first tensor that holds inf or NaN. One host sync when there is none."""
+    sizes = norms(list(tensors.values()))
+    if len({size.device for size in sizes}) > 1:
+        sizes = [size.cpu() for size in sizes]
+    finite = torch.stack(sizes).isfinite().tolist() if sizes else []
+    suspects = (key for key, fine in zip(tensors, finite) if not fine)  # or only the norm overflowed
+    return next((key for key in suspects if not tensors[key].to_dense().isfinite().all()), None)

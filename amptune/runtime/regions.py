@@ -1,0 +1,211 @@
+"""fp32 regions: autocast off, inputs upcast, results left in fp32."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from amptune.errors import AmptuneError, suggest
+from amptune.formats import allowlist as allowlist_file
+from amptune.formats.allowlist import Region
+from amptune.runtime import compat, functions
+from amptune.runtime.upcast import Upcast
+
+Model = TypeVar("Model", bound=nn.Module)
+Entries = str | os.PathLike[str] | Iterable[Region | Mapping[str, Any]]
+
+_APPLIED = "_amptune_regions"
+_fired: set[Region] = set()
+_thread = threading.local()  # .resume: the autocasts that a body-only region hands on to its modules
+
+
+def apply(model: Model, allowlist: Entries) -> Model:
+    """Keep the allowlist's components in fp32, in place; ordinary `torch.autocast` then honours it.
+
+    `allowlist` is a file or a list of entries. Checkpoint keys stay as they are, and the regions follow
+    the model through deepcopy and pickling. A function region holds for every caller in the process.
+    An entry that matches nothing raises `AmptuneError`, and leaves the model unchanged.
+    """
+    if isinstance(allowlist, str | os.PathLike):
+        regions = allowlist_file.read(Path(allowlist).expanduser())
+    else:
+        regions = tuple(Region.parse(entry) for entry in allowlist)
+    root = unwrap(model)
+    targets = [(region, _targets(root, region)) for region in regions]
+    for region, found in targets:
+        _install(region, found)
+    if regions:
+        vars(root)[_APPLIED] = _Applied(tuple(dict.fromkeys((*applied(root), *regions))))
+    return model
+
+
+def remove(model: nn.Module) -> None:
+    """Undo `apply`."""
+    root = unwrap(model)
+    for region in vars(root).pop(_APPLIED, _Applied(())).regions:
+        for target in _targets(root, region):
+            if isinstance(target, FunctionType):
+                functions.restore(target)
+            elif isinstance(forward := vars(target).get("forward"), _Fp32Forward):
+                del target.forward
+                if forward.inner is not None:
+                    target.forward = forward.inner
+
+
+def applied(model: nn.Module) -> tuple[Region, ...]:
+    return vars(unwrap(model)).get(_APPLIED, _Applied(())).regions
+
+
+def fired() -> frozenset[Region]:
+    """The regions that have run in this process."""
+    return frozenset(_fired)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's model inside DDP and `torch.compile`."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model._orig_mod  # type: ignore[assignment]
+        else:
+            return model
+
+
+def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Every path to every module, as it reads without `torch.compile`'s wrappers."""
+    return [
+        (".".join(part for part in path.split(".") if part != "_orig_mod"), module)
+        for path, module in model.named_modules(remove_duplicate=False)
+        if "_orig_mod" not in module._modules
+    ]
+
+
+def _targets(root: nn.Module, region: Region) -> list[Any]:
+    try:
+        if region.kind == "function":
+            return functions.resolve(region.target)
+        paths = module_paths(root)
+        found = [module for path, module in paths if region.matches(path)]
+        if not found:
+            raise AmptuneError(suggest(region.target, [path for path, _ in paths if path]))
+        if any(type(module).forward is nn.Module.forward and "forward" not in vars(module) for module in found):
+            raise AmptuneError(f"it is a container that is never called; write {region.target}.*")
+        return found
+    except AmptuneError as error:
+        raise AmptuneError(f"the fp32 entry `{region}` matches nothing: {error}") from None
+
+
+def _install(region: Region, targets: list[Any]) -> None:
+    for target in targets:
+        if isinstance(target, FunctionType):
+            is_method = functions.code_of(target).co_varnames[:1] in (("self",), ("cls",), ("ctx",))
+            functions.reroute(target, _Fp32Call(region, keep=int(is_method)))
+        elif isinstance(forward := vars(target).get("forward"), _Fp32Forward):
+            forward.call.regions = (*forward.call.regions, region)
+        else:
+            target.forward = _Fp32Forward(target, region)
+
+
+class _Fp32Call:
+    def __init__(self, region: Region, keep: int = 0) -> None:
+        self.regions: tuple[Region, ...] = (region,)  # overlapping patterns can name one module
+        self.body_only = region.body_only
+        self.keep = keep  # leading arguments that are left alone
+
+    @compat.eager_on_old_torch
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        upcast = Upcast()
+        args = (*args[: self.keep], *upcast(args[self.keep :]))
+        kwargs = {name: upcast(value) for name, value in kwargs.items()}
+        try:
+            if compat.is_compiling() and not self.body_only:
+                with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+                    return function(*args, **kwargs)
+            _fired.update(self.regions)
+            with _autocast_off(self.body_only):
+                return function(*args, **kwargs)
+        finally:
+            upcast.undo()
+
+
+@contextmanager
+def _autocast_off(body_only: bool) -> Iterator[None]:
+    active = [(d, compat.autocast_dtype(d)) for d in ("cuda", "cpu") if compat.autocast_enabled(d)]
+    outer = getattr(_thread, "resume", ())
+    with ExitStack() as stack:
+        for device, _ in active:
+            stack.enter_context(torch.autocast(device, enabled=False))
+        if body_only and active:
+            stack.enter_context(_modules_resume_autocast())
+        _thread.resume = (active or outer) if body_only else ()
+        stack.callback(setattr, _thread, "resume", outer)
+        yield
+
+
+@contextmanager
+def _modules_resume_autocast() -> Iterator[None]:
+    """Each outermost module call goes back under autocast, and hands its result over in fp32."""
+    owner = threading.get_ident()
+    calls: list[tuple[Any, ExitStack]] = []
+
+    def enter(module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == owner:
+            calls.append((_thread.resume, stack := ExitStack()))
+            for device, dtype in _thread.resume:
+                stack.enter_context(torch.autocast(device, dtype=dtype))
+            _thread.resume = ()
+
+    def leave(module: nn.Module, args: Any, output: Any) -> Any:
+        if threading.get_ident() != owner or not calls:
+            return None
+        _thread.resume, stack = calls.pop()
+        stack.close()
+        return Upcast()(output) if _thread.resume else None
+
+    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+        yield
+
+
+class _Fp32Forward:
+    """Stands in for one module's `forward`.
+
+    It holds its owner, so a deep copy runs the copy's weights and pickling works (a closure would fail
+    both), and it is no module, so checkpoint keys do not change.
+    """
+
+    def __init__(self, owner: nn.Module, region: Region) -> None:
+        self.owner = owner
+        self.inner = vars(owner).get("forward")
+        self.call = _Fp32Call(region)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The real `forward`; under this name `inspect.signature` finds it too."""
+        return self.inner or type(self.owner).forward.__get__(self.owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.__wrapped__, *args, **kwargs)
+
+
+class _Applied:
+    """Rides on the model, and puts its function regions back when another process unpickles it."""
+
+    def __init__(self, regions: tuple[Region, ...]) -> None:
+        self.regions = regions
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Applied":
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.regions = state["regions"]
+        for region in self.regions:
+            if region.kind == "function":
+                _install(region, functions.resolve(region.target))

@@ -1,0 +1,124 @@
+"""Everything besides the weights and the batch that decides what a step computes."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_PLAIN = (bool, int, float, type(None), torch.Tensor)
+
+
+@dataclass(frozen=True)
+class RandomState:
+    python: Any
+    numpy: Any
+    cpu: torch.Tensor
+    cuda: torch.Tensor | None
+
+    @classmethod
+    def capture(cls) -> "RandomState":
+        numpy = sys.modules.get("numpy")
+        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return cls(random.getstate(), numpy and numpy.random.get_state(), torch.get_rng_state(), cuda)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        torch.set_rng_state(self.cpu)
+        if self.numpy is not None and "numpy" in sys.modules:
+            sys.modules["numpy"].random.set_state(self.numpy)
+        if self.cuda is not None and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(self.cuda)
+
+
+def seed_everything(seed: int) -> None:
+    seed %= 2**32
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from `seed` without disturbing the surrounding random stream."""
+    outer = RandomState.capture()
+    seed_everything(seed)
+    try:
+        yield
+    finally:
+        outer.restore()
+
+
+Values = dict[tuple[str, str], tuple[Any, Any]]  # (module path, name) -> (the object, a copy of its contents)
+
+
+class ModuleState:
+    """What a forward pass may change in a model: buffers, and plain attributes such as a loss normaliser."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = dict(model.named_modules())
+        self._original = {path: set(vars(module)) for path, module in self._modules.items()}
+        self._names: dict[str, tuple[int, list[str]]] = {}  # by path, with the size of the module's dict then
+
+    def capture(self) -> Values:
+        values = {}
+        for path, module in self._modules.items():
+            for name, value in module._buffers.items():
+                values[path, name] = value, value if value is None else value.detach().clone()
+            for name in self._attributes(path, module):
+                value = module.__dict__.get(name)
+                values[path, name] = (value, value.detach().clone() if isinstance(value, torch.Tensor) else value)
+        return values
+
+    def restore(self, values: Values) -> None:
+        """Put the same objects back, with their old contents, so that tied buffers stay tied."""
+        for path, module in self._modules.items():
+            if len(module.__dict__) != len(self._original[path]):
+                self._forget_newcomers(path, module, values)
+        for (path, name), (value, contents) in values.items():
+            if (owner := self._modules.get(path)) is not None:
+                if isinstance(value, torch.Tensor):
+                    value.data = contents.clone()
+                (owner._buffers if name in owner._buffers else owner.__dict__)[name] = value
+
+    def _attributes(self, path: str, module: nn.Module) -> list[str]:
+        home = module.__dict__
+        if self._names.get(path, (0,))[0] != len(home):
+            self._names[path] = (
+                len(home),
+                [k for k, v in home.items() if k not in _MODULE_INTERNALS and isinstance(v, _PLAIN)],
+            )
+        return self._names[path][1]
+
+    def _forget_newcomers(self, path: str, module: nn.Module, values: Values) -> None:
+        """Attributes that a forward pass made on first use go, unless they came with others that cannot."""
+        home = module.__dict__
+        new = [k for k in home.keys() - self._original[path] if k != "forward" and not k.startswith("_amptune")]
+        if all(isinstance(home[name], _PLAIN) for name in new):
+            for name in new:
+                if (path, name) not in values:
+                    del home[name]
+
+
+class FiniteBuffers:
+    """The floating-point buffers that start out finite. The others, such as masks, are meant to hold infinities."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._homes = {
+            path: (model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2])
+            for path, buffer in model.named_buffers()
+            if buffer.is_floating_point() and buffer.isfinite().all()
+        }
+
+    def now(self) -> dict[str, torch.Tensor]:
+        """Looked up afresh, since a module may replace a buffer, or drop it."""
+        found = {path: module._buffers.get(name) for path, (module, name) in self._homes.items()}
+        return {path: buffer for path, buffer in found.items() if buffer is not None}

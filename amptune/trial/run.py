@@ -1,0 +1,319 @@
+"""One trial from start to verdict: probe, train, explain what goes wrong, cure it, and go again.
+
+A method that returns a `Verdict` has ended the trial, and one that returns None lets it go on.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from amptune.diagnosis.cure.search import Cure, FailedStep, extend
+from amptune.diagnosis.headroom import LIMIT, TREND_BELOW
+from amptune.diagnosis.probe import probe
+from amptune.diagnosis.replay import ModelStep, Snapshot
+from amptune.diagnosis.step import Regions
+from amptune.diagnosis.twin import Comparison, Twins
+from amptune.errors import AmptuneError
+from amptune.formats.modes import FP32
+from amptune.runtime.compat import is_out_of_memory
+from amptune.study.plan import Plan
+from amptune.study.records import Finding, HardSamples, StepLog, TrialRecord
+from amptune.trial import explain, footprint, growth, health
+from amptune.trial.explain import Verdict
+from amptune.trial.health import BadStep, FixedBatches
+from amptune.trial.loop import Loop
+from amptune.trial.ranks import RankFault, Ranks
+from amptune.trial.sweep import Sweep
+from amptune.trial.warmup import Warmup
+from amptune.workloads.steps import batches
+from amptune.workloads.steps.batches import BatchId, SampleError
+from amptune.workloads.steps.live_task import LiveTask, TaskStep
+
+ORDINARY_PROBES = 4
+FIXED_BATCHES = 4  # on which learning is judged
+MAX_RESTARTS = 4  # after a fault that only showed in training
+SKIPS_PROBED = 3
+
+
+@dataclass
+class Reporter:
+    """How a trial tells of its progress. `provisional` is the verdict if the process dies from here on."""
+
+    step: Callable[[StepLog], None] = lambda entry: None
+    restart: Callable[[], object] = lambda: None
+    provisional: Callable[[TrialRecord | None], None] = lambda record: None
+
+
+class Trial:
+    def __init__(
+        self, live: LiveTask, plan: Plan, hard: Sequence[HardSamples], reporter: Reporter | None = None
+    ) -> None:
+        self.live, self.plan, self.hard, self.reporter = live, plan, hard, reporter or Reporter()
+        self.twins, self.cure, self.start = Twins(live.mode), Cure(), live.snapshot()
+        # Ranks run no twins, so their fixed batches are only a last check, and must fit whatever fp32 needs.
+        self.twin_batch = live.settings.batch_per_gpu if plan.ranks == 1 else min(live.settings.batch_per_gpu, 2)
+        self.ordinary, self.hardest = self._batches(self.twin_batch)
+        self.hard_samples = list(dict.fromkeys(group.samples[0] for group in hard))
+        self.loop: Loop | None = None
+        self.compared: Sequence[Comparison] = ()  # by the latest probe
+        self.untrained: dict[Regions, Sequence[Comparison]] = {}  # the probes at the first weights
+        self.warnings: dict[object, Finding | None] = {}
+        self.measured: dict[str, Any] = {}
+
+    def run(self, saved: Sequence[ModelStep] = ()) -> TrialRecord:
+        """`saved` are steps from the guard, which the allowlist must cover too."""
+        while True:
+            try:
+                return self._record(self._run(saved) or Verdict("stable"))
+            except SampleError as error:
+                return self._record(Verdict("diverged", explain.unreadable(self.live, error)))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not (self.live.mode.half and self.live.last_mode == FP32 and self.plan.ranks == 1):
+                    return self._record(self._too_large(f"runs out of memory ({error!s:.120})"))
+            # That only fp32 runs out of memory says nothing against half precision: take smaller twins.
+            if self.twin_batch == 1 or saved:
+                message = "no twin could be had: fp32 runs out of memory"
+                return self._record(
+                    Verdict("untested", Finding(kind="untested", message=message, advice="use smaller samples"))
+                )
+            self.twin_batch //= 2
+            self.ordinary, self.hardest = self._batches(self.twin_batch)
+            message = f"fp32 ran out of memory, so twins were taken on batches of {self.twin_batch}"
+            advice = "a fault that needs a larger batch can be missed: run with amptune.Guard"
+            self.warnings["twins"] = Finding(kind="small-twins", severity="warning", message=message, advice=advice)
+
+    def _run(self, saved: Sequence[ModelStep]) -> Verdict | None:
+        live, plan = self.live, self.plan
+        if plan.ranks == 1 and plan.measure:
+            if finding := batches.walk_sampler(live.task, live.settings.batch_per_gpu, live.settings.gpus, plan.seed):
+                return Verdict("rank-fault", finding)
+            if verdict := self._measure():
+                return verdict
+        if (verdict := next(filter(None, map(self._replay, saved)), None)) or not plan.steps:
+            return verdict
+        if plan.probe and not plan.seen_before:
+            if verdict := self._probe(self._probes(self.start)):
+                return verdict
+            self.untrained[self.cure.regions] = self.compared
+        for _ in range(MAX_RESTARTS):
+            before = self.cure.regions
+            verdict = self._train()
+            if not verdict and plan.probe and self.cure.regions == before:
+                verdict = self._probe_trained()
+            if verdict or self.cure.regions == before:
+                return verdict or (self._measure() if before else None)  # regions change both figures
+        message = f"new precision faults still turned up after {MAX_RESTARTS} cures"
+        return Verdict("diverged", Finding(kind="overflow", message=message, advice="use bf16 or fp32"))
+
+    def _batches(self, batch_size: int) -> tuple[list[BatchId], list[BatchId]]:
+        endless = batches.random_batches(len(self.live.task.dataset), batch_size, self.plan.seed)
+        return list(itertools.islice(endless, ORDINARY_PROBES)), batches.hard_batches(self.hard, endless)
+
+    def _probes(self, start: Snapshot, number: int = 0) -> list[TaskStep]:
+        return self.live.steps(start, (*self.ordinary, *self.hardest), number=number)
+
+    def _probe(self, steps: Sequence[ModelStep], silent: bool = True) -> Verdict | None:
+        diagnosis = probe(steps, self.twins, self.cure, silent, self.plan.cure)
+        self.cure, self.compared = diagnosis.cure, diagnosis.comparisons
+        self.live.use_regions(self.cure.regions)
+        if isinstance(diagnosis.fails_in_fp32, ModelStep):
+            return self._fails_in_fp32(diagnosis.fails_in_fp32)
+        return Verdict("diverged") if self.cure.incurable else None
+
+    def _fails_in_fp32(self, step: ModelStep) -> Verdict:
+        return explain.fp32_failure(self.live, step, self.start, self.ordinary, self.loop.peak_lr if self.loop else 0.0)
+
+    def _replay(self, saved: ModelStep) -> Verdict | None:
+        """Weights that have already blown up say nothing about precision, in a search or alone."""
+        if isinstance(fixed := self._fixed_batches(), Verdict):
+            return fixed
+        if not (risen := fixed.risen(at=saved.start)):
+            return self._probe([saved], silent=False) or self._probe([replace(saved, same_dropout=True)])
+        message = f"the run had diverged before step {saved.number}: from its first weights to these, {risen[0]}"
+        advice = "lower the learning rate, and go on from an earlier checkpoint"
+        finding = Finding(kind="divergence", message=message, advice=advice, step=saved.number, term=risen[1] or None)
+        if not self.plan.steps:
+            return Verdict("diverged", finding)
+        self.warnings[saved] = finding.model_copy(update={"severity": "warning"})
+        return None
+
+    def _measure(self) -> Verdict | None:
+        ordinary, hardest = self._batches(self.live.settings.batch_per_gpu)
+        known_to_fit = self.plan.seen_before and not self.cure.regions
+        crowds = 0 if known_to_fit else min(sum(group.crowd for group in self.hard), 2)
+        size = footprint.measure(self.live, self.start, [ordinary[0], *hardest[:crowds]])
+        self.measured.update(half_share=size.half_share, peak_memory_gb=size.memory_gb)
+        self.measured.setdefault("base_half_share", size.half_share)
+        if not (self.plan.memory_gb and size.memory_gb and size.memory_gb > self.plan.memory_gb):
+            return None
+        how = "of tensors (counted, not measured on a GPU)" if self.live.backend.emulated else "on the GPU"
+        return self._too_large(f"needs {size.memory_gb:.3g} GB {how}, over memory_gb ({self.plan.memory_gb:g})")
+
+    def _too_large(self, what: str) -> Verdict:
+        message, advice = (
+            f"a batch of {self.live.settings.batch_per_gpu} a GPU {what}",
+            "add smaller values to space.batch_size",
+        )
+        return Verdict("out-of-memory", Finding(kind="out-of-memory", message=message, advice=advice))
+
+    def _fixed_batches(self) -> FixedBatches | Verdict:
+        """Go back to the first weights, and take the losses there."""
+        live, held_out = self.live, self.live.task.validation is not None
+        live.rewind(self.start)
+        size = len(live.task.validation if held_out else live.task.dataset)
+        batch_ids = list(itertools.islice(batches.random_batches(size, self.twin_batch, 0, held_out), FIXED_BATCHES))
+        try:
+            fixed = FixedBatches(live, batch_ids)
+            if all(math.isfinite(value) for series in fixed.before.values() for value in series):
+                return fixed
+        except Exception as error:
+            if self.plan.ranks > 1 or _ends_the_trial(error):
+                raise
+        failing = next((step for step in live.steps(self.start, batch_ids) if not self.twins.of(step).ok), None)
+        return self._fails_in_fp32(failing) if failing else FixedBatches(live, batch_ids)
+
+    def _train(self) -> Verdict | None:
+        """Stops early if a fault is cured on the way, since the training must then start again."""
+        live, plan, before = self.live, self.plan, self.cure.regions
+        self.reporter.restart()
+        if isinstance(fixed := self._fixed_batches(), Verdict):
+            return fixed
+        ranks, skips = Ranks(live) if plan.ranks > 1 else None, 0
+        loop = Loop(live, Warmup.of(live), fixed, plan.steps, plan.seed, self.hard_samples, ranks, self.reporter.step)
+        self.loop = loop
+        while not loop.finished:
+            bad = loop.advance()
+            if bad is not None and bad.kind != "skip":
+                return self._explain(bad, loop)
+            probed = bad is not None and plan.probe and (skips := skips + 1) <= SKIPS_PROBED
+            if bad and probed and ((verdict := self._probe_bad_step(bad, loop)) or self.cure.regions != before):
+                return verdict
+        frozen = explain.frozen_weights(live, health.unmoved(live, loop.optimizer, self.start))
+        loop.optimizer.state.clear()  # twice the model under Adam, and no probe needs it
+        live.zero_grad()
+        after = fixed.losses()
+        if risen := fixed.risen(now=after):
+            exploded = BadStep("explosion", risen[0], plan.steps, term=risen[1])
+            return Verdict("diverged", explain.divergence(exploded, loop.peak_lr))
+        finite = [name for name in after if name in fixed.before and all(map(math.isfinite, after[name]))]
+        self.measured.update(
+            loss_before={name: fixed.before[name] for name in finite},
+            loss_after={name: after[name] for name in finite},
+            samples_per_second=loop.samples_per_second(),
+        )
+        return Verdict("not-learning", frozen) if frozen else None
+
+    def _explain(self, bad: BadStep, loop: Loop) -> Verdict | None:
+        """Tell a precision fault, which a region may cure, from a rate that is too high and from a crash."""
+        live, before = self.live, self.cure.regions
+        if isinstance(bad.error, RankFault):
+            return Verdict("rank-fault", bad.error.finding)
+        if bad.error and (_ends_the_trial(bad.error) or not (bad.steps or loop.ranks)):
+            raise bad.error
+        diverged = explain.divergence(bad, loop.peak_lr)
+        if loop.ranks is not None:  # replays would leave the other ranks' collectives unanswered
+            if bad.error is not None:
+                return Verdict("crash", explain.crash(live, bad, loop.ranks.rank))
+            return Verdict("diverged", diverged.model_copy(update={"rank": loop.ranks.rank}))
+        if bad.kind == "state" and live.mode.half_weights:
+            return Verdict("diverged", explain.broken_optimizer(live, loop.optimizer, bad))
+        if not bad.steps:
+            return Verdict("diverged", diverged)
+        self.reporter.provisional(self._record(Verdict("diverged", diverged)))  # a replay may kill the process
+        verdict = self._probe_bad_step(bad, loop)
+        self.reporter.provisional(None)
+        if verdict or self.cure.regions != before:
+            return verdict
+        return Verdict("crash", explain.crash(live, bad)) if bad.error else Verdict("diverged", diverged)
+
+    def _probe_bad_step(self, bad: BadStep, loop: Loop) -> Verdict | None:
+        """A run that is blowing up overflows fp16 before fp32; an allowlist must not hide that."""
+        if not (bad.number and (risen := loop.fixed.risen(at=bad.steps[0].start))):
+            return self._probe(bad.steps, silent=False)
+        if bad.kind == "skip":
+            return None
+        if explain.fails_untrained(bad.steps[0], self.start):
+            return self._fails_in_fp32(bad.steps[0])
+        named = replace(bad, term=bad.term or risen[1] or None)
+        return Verdict("diverged", explain.divergence(named, loop.peak_lr, f"; {risen[0]}"))
+
+    def _probe_trained(self) -> Verdict | None:
+        """Look for trouble again in the trained weights."""
+        live, plan, before = self.live, self.plan, self.cure.regions
+        trained = replace(live.snapshot(), random=self.start.random)  # the same dropout, for the trend
+        if verdict := self._probe(probes := self._probes(trained, plan.steps)):
+            return verdict
+        compared, swept = self.compared, list[Comparison]()
+        if plan.sweep_seconds and "samples_swept" not in self.measured:
+            sweep = Sweep(live, plan.sweep_seconds, plan.seed, self.twin_batch)
+            for step in sweep.suspects(trained, plan.steps, max(self.twins.scale / 16, min(self.twins.scale, 1.0))):
+                if verdict := self._probe([step], silent=False):
+                    return verdict
+                swept += self.compared
+            self.measured["samples_swept"] = sweep.covered
+            if sweep.rank_fault is not None:
+                return Verdict("rank-fault", sweep.rank_fault)
+        if live.task.evaluate is not False and live.mode.half:
+            steps = [replace(step, training=False) for step in probes[ORDINARY_PROBES - 1 :]]
+            steps = [step for step in steps if self.twins.of(step).ok]  # many models give no loss in eval
+            if verdict := self._probe(steps, silent=False):
+                return verdict
+            self.measured["evaluated"] = bool(steps)
+        fp16 = live.mode.half == "float16"
+        return self._check_headroom(probes, compared, swept) if fp16 and self.cure.regions == before else None
+
+    def _check_headroom(
+        self, probes: list[TaskStep], trained: Sequence[Comparison], others: Sequence[Comparison]
+    ) -> Verdict | None:
+        if (first := self.untrained.get(self.cure.regions)) is None:
+            near = any(peak * TREND_BELOW > LIMIT for c in (*trained, *others) for peak in c.peaks.values())
+            if not near and self.plan.seen_before:
+                return None
+            if verdict := self._probe(self._probes(self.start), silent=False):
+                return verdict
+            first = self.compared
+        trend = growth.trend_of(first, trained, others, self.plan.steps)
+        self.measured["headroom"] = trend.table()
+        if (done := self.loop) and (sites := trend.climbing()):
+            self.live.rewind(self.start)
+            again = Loop(self.live, done.warmup, done.fixed, done.steps, self.plan.seed, self.hard_samples)
+            if level := growth.plateau(self.twins, again, probes, sites):
+                (first, trained), others = level, [*first, *trained, *others]
+                trend = growth.trend_of(first, trained, others, growth.stretch_of(done.steps))
+        if (limit := trend.limit()) and self.plan.cure:
+            worst = max((*first, *trained, *others), key=lambda c: max({0.0, *c.peaks.values()} - limit.constants))
+            risky = FailedStep(worst.step, limit=limit)
+            # It is only a risk so far: if no region removes it, a warning will do.
+            if (
+                risky.blames(self.twins, self.cure.regions)
+                and not (cure := extend(self.cure, [risky], self.twins)).incurable
+            ):
+                self.cure = cure
+                self.live.use_regions(cure.regions)
+                return None
+        self.warnings["headroom"] = trend.warning()
+        return None
+
+    def _record(self, verdict: Verdict) -> TrialRecord:
+        live, plan, added = self.live, self.plan, self.cure.regions
+        findings = (verdict.finding, *self.cure.findings(live.mode), *self.warnings.values())
+        return plan.ended(verdict.outcome, *filter(None, findings)).model_copy(
+            update={
+                "settings": live.settings.but(fp32=(*live.settings.fp32, *added)),
+                "added": added,
+                "probed": plan.probe,
+                "steps": self.loop.number if self.loop else 0,
+                "steps_run": live.passes,
+                "peak_lr": self.loop.peak_lr if self.loop else 0.0,
+                **self.measured,
+            }
+        )
+
+
+def _ends_the_trial(error: BaseException) -> bool:
+    """Whether an error has its own handler further up, so that there is nothing to diagnose."""
+    return isinstance(error, AmptuneError | SampleError) or is_out_of_memory(error)

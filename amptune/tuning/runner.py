@@ -1,0 +1,130 @@
+"""Runs plans and keeps their records. A plan that has been run is never run again: that is how a search resumes."""
+
+import itertools
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from amptune.errors import AmptuneError
+from amptune.launch.supervisor import OutOfTime, Supervisor
+from amptune.spec import Spec
+from amptune.study.folder import StudyFolder
+from amptune.study.plan import Plan
+from amptune.study.records import Facts, Finding, TrialRecord
+from amptune.tuning.journal import Journal
+from amptune.tuning.plans import Plans
+from amptune.tuning.progress import Progress
+from amptune.tuning.space import SearchSpace
+from amptune.worker.jobs import Job
+
+
+class OutOfTrials(Exception):
+    """`budget.trials` is spent."""
+
+
+class Runner:
+    def __init__(
+        self,
+        spec: Spec,
+        facts: Facts,
+        folder: StudyFolder,
+        supervisor: Supervisor,
+        progress: Progress,
+        jobs: int = 1,
+        replays: dict[str, str] | None = None,
+    ) -> None:
+        self.spec, self.facts, self.folder, self.supervisor, self.progress = (spec, facts, folder, supervisor, progress)
+        self.jobs = jobs
+        self.replays = replays or {}  # digest -> path
+        self.space = SearchSpace(spec.space, facts)
+        self.plans = Plans(spec, spec.budget.steps, tuple(sorted(self.replays)))
+        self.stored = {record.key: record for record in folder.trials()}
+        self.records: list[TrialRecord] = []  # those that this search has asked for, in order
+        self._asked: dict[str, Plan] = {}
+        self.journal = Journal(folder.journal_file, spec.name, self.space, spec.seed)
+        self.review: Callable[[Plan, TrialRecord], TrialRecord] = lambda plan, record: record
+
+    @property
+    def trials_left(self) -> int:
+        return self.spec.budget.trials - len(self.where(lambda plan: plan.budgeted))
+
+    def where(self, wanted: Callable[[Plan], object]) -> list[TrialRecord]:
+        """The records so far whose plans are `wanted`."""
+        return [record for record in self.records if wanted(self._asked[record.key])]
+
+    def run(self, plan: Plan) -> TrialRecord:
+        return self.run_all([plan])[0]
+
+    def run_all(self, plans: Sequence[Plan]) -> list[TrialRecord]:
+        """Side by side, as far as `jobs` allows."""
+        new = {plan.key: plan for plan in plans if plan.key not in self._asked}
+        if sum(plan.budgeted for plan in new.values()) > self.trials_left:
+            raise OutOfTrials
+        taken = {record.number for record in self.stored.values()}
+        numbers = (number for number in itertools.count() if number not in taken)
+        fresh = {key: (plan, next(numbers)) for key, plan in new.items() if key not in self.stored}
+        try:
+            self._execute_all(list(fresh.values()))
+        finally:
+            for record in (self.stored[key] for key in new if key in self.stored):
+                self.records.append(record)
+                self._asked[record.key] = new[record.key]
+                self.journal.add(record, self.folder.steps(record.number), new[record.key].candidate)
+                if record.key not in fresh:
+                    self.progress.finished(record, resumed=True)
+        return [self.stored[plan.key] for plan in plans]
+
+    def _execute_all(self, work: list[tuple[Plan, int]]) -> None:
+        with ThreadPoolExecutor(self.jobs) as pool:
+            try:
+                for future in as_completed([pool.submit(self._execute, *item) for item in work]):
+                    future.result()
+            except BaseException as error:
+                if not isinstance(error, OutOfTime):  # the others meet the deadline themselves
+                    self.supervisor.stopping.set()
+                raise
+
+    def _execute(self, plan: Plan, number: int) -> None:
+        began, folder = time.monotonic(), self.folder.trial_folder(number)
+        shutil.rmtree(folder, ignore_errors=True)  # what an interrupted trial left
+        self.progress.started(number, plan)
+        try:
+            record = self._train(plan, number)
+        finally:
+            self.progress.stopped(number)
+        update = {"number": number, "key": plan.key, "seconds": round(time.monotonic() - began, 3)}
+        record = self.review(plan, record.model_copy(update=update))
+        self.folder.save_trial(record)
+        self.stored[plan.key] = record
+        self.progress.finished(record, resumed=False)
+
+    def _train(self, plan: Plan, number: int) -> TrialRecord:
+        """Several GPUs take two jobs: one process, which can replay and explain, and then the real ranks."""
+        if plan.ranks > (most := self.facts.machine.max_ranks):
+            message = f"{plan.ranks} GPUs were not tested: this machine runs at most {most} ranks"
+            advice = "run where there are as many, or on Slurm"
+            return plan.ended("untested", Finding(kind="untested", message=message, advice=advice))
+        alone = self._job(plan.model_copy(update={"ranks": 1}), number)
+        foreseen = alone.outcome == "rank-fault" and alone.samples_swept  # real ranks may add the rank and step
+        if plan.ranks == 1 or not (alone.stable or foreseen):
+            return alone
+        plain = {"settings": alone.settings, "probe": False, "sweep_seconds": 0.0, "replays": ()}
+        together = self._job(plan.model_copy(update=plain), number)
+        return alone.model_copy(
+            update={
+                **{name: getattr(together, name) for name in ("ranks", "steps", "samples_per_second")},
+                "outcome": alone.outcome if together.stable else together.outcome,
+                "findings": (*together.findings, *alone.findings),
+                "steps_run": alone.steps_run + together.steps_run,
+            }
+        )
+
+    def _job(self, plan: Plan, number: int) -> TrialRecord:
+        replays = tuple(self.replays[digest] for digest in plan.replays)
+        job = Job(kind="trial", spec=self.spec, facts=self.facts, plan=plan, ranks=plan.ranks, replays=replays)
+        folder = self.folder.trial_folder(number)
+        reply = self.supervisor.run(job, folder, lambda: self.progress.polled(number, folder))
+        if reply.record is None:
+            raise AmptuneError(reply.error)
+        return reply.record

@@ -1,0 +1,283 @@
+"""The search: control, allowlist, trials, confirm. Deterministic given its trials' records."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from amptune.formats.allowlist import Region
+from amptune.launch.supervisor import OutOfTime
+from amptune.spec import Settings
+from amptune.study.plan import Plan
+from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
+from amptune.tuning import learning, repair
+from amptune.tuning.control import Control, run_control
+from amptune.tuning.runner import OutOfTrials, Runner
+from amptune.tuning.space import same_but_rate
+from amptune.tuning.winner import choose
+
+CONFIRM_LENGTH = 3  # times a trial
+MARGIN_LENGTH = 4  # the edge of a short trial lies a little high, so a repair's margin is tried for longer
+MAX_CONFIRMS = 8
+LUCKY_CONFIRMS = 3  # after this many failures, proposals that merely got by near the edge wait their turn
+MAX_LAYOUTS_EXAMINED = 12  # a precision, until one runs at all
+PROPOSALS_A_WAVE = 50  # drawn before giving up on finding a new one
+
+_ABOUT_LAYOUT = ("out-of-memory", "rank-fault", "hang", "crash", "untested")
+
+
+class Search:
+    def __init__(self, runner: Runner, judge_only: bool = False) -> None:
+        self.runner, self.space, self.judge_only = runner, runner.space, judge_only
+        self.start = self.space.layouts()[0]
+        self.control: Control | None = None
+        self.reference: TrialRecord | None = None  # the fp32 run that shows what can be learned
+        self.allowlists: dict[str, tuple[Region, ...]] = {}  # of each precision that can be made to work
+        self.rejected: list[TrialRecord] = []
+        self.workload_fault: Finding | None = None
+        self.winner: TrialRecord | None = None  # the candidate
+        self.confirmations: list[TrialRecord] = []  # and its longer runs
+        self.margin: TrialRecord | None = None
+        self.ran_out: str | None = None
+
+    def run(self) -> None:
+        try:
+            anchors = self._control()
+            if anchors:
+                self.runner.review = self._review
+                self._allowlists(anchors[0])
+                if self.workload_fault is None:
+                    self._trials(anchors)
+                    self._confirm_best()
+        except OutOfTime:
+            self.ran_out = "minutes"
+
+    def tried(self) -> list[TrialRecord]:
+        return self.runner.where(lambda plan: plan.candidate)
+
+    def examined(self) -> list[TrialRecord]:
+        """The candidates that were compared with their twins."""
+        return self.runner.where(lambda plan: plan.candidate and plan.probe)
+
+    def candidates(self) -> list[TrialRecord]:
+        return [
+            record
+            for record in self.tried()
+            if record.stable
+            and record.settings.precision in self.space.precisions
+            and not any(_same(record.settings, other.settings) for other in self.rejected)
+            and self._has_margin(record.settings)
+        ]
+
+    def leader(self, among: Sequence[TrialRecord] | None = None) -> TrialRecord | None:
+        return choose(self.candidates() if among is None else among, self.space.precisions, self.space.distance)
+
+    def edge_records(self, settings: Settings) -> list[TrialRecord]:
+        """Trials like `settings` that were too fast: they diverged, or learned less than slower ones."""
+        reference = self.reference
+        return [
+            record
+            for record in self.runner.records
+            if same_but_rate(record.settings, settings)
+            and record.settings.precision in ("fp32", settings.precision)
+            and record.steps_run
+            and not self._warmup_was_unfair(record)
+            and (
+                (record.cause is not None and record.cause.kind == "divergence")
+                or (reference and record.settings.lr > reference.settings.lr and self._falls_short(record, False))
+            )
+        ]
+
+    def _warmup_was_unfair(self, record: TrialRecord) -> bool:
+        return record is self.runner.records[0] and self.runner.plans.steps > self.runner.spec.budget.steps
+
+    def _control(self) -> list[Settings]:
+        """The settings that hold and learn in fp32, the nearest first."""
+        runner = self.runner
+        self.control = control = run_control(runner, self.start)
+        if control.fault is None:
+            self.reference = control.record
+            return [self.start]
+        try:
+            repair.repair(runner, self.start, control)
+        except OutOfTrials:
+            self.ran_out = "trials"
+        holding = [record for record in runner.where(lambda plan: plan.repairs) if record.stable]
+        if not self.ran_out and not holding and control.about_rate and not control.too_slow:
+            repair.advise(runner, self.start)
+        self.reference = learning.best(runner.records)
+        mended = [r for r in holding if not self._falls_short(r, True)]
+        anchors = [settings for record in mended if (settings := self._with_margin(record.settings))]
+        if not mended and control.fault.kind in WORKLOAD_KINDS:
+            self.workload_fault = control.fault
+        return sorted(anchors, key=self.space.distance)
+
+    def _allowlists(self, anchor: Settings) -> None:
+        """Examine each precision in full, on the nearest layout that runs at all."""
+        base = self.space.base
+        precisions = dict.fromkeys([*self.space.precisions, base.precision])
+        if not self.runner.facts.machine.native_bf16 and base.mode.needs_ampere:
+            del precisions[base.precision]
+        first = [self.runner.plans.allowlist(anchor.but(precision=p, fp32=base.fp32)) for p in precisions]
+        for wave in range(0, len(first), self.runner.jobs):
+            for record in self.runner.run_all(first[wave : wave + self.runner.jobs]):
+                self._settle(record, anchor)
+            if self.workload_fault is not None:
+                return
+
+    def _settle(self, record: TrialRecord, anchor: Settings) -> None:
+        precision = record.settings.precision
+        layouts = (s for s in self._variants(anchor)[1:] if not self._ruled_out(s.but(precision=precision)))
+        for layout in itertools.islice(layouts, MAX_LAYOUTS_EXAMINED if precision in self.space.precisions else 0):
+            if record.outcome not in _ABOUT_LAYOUT:
+                break
+            record = self.runner.run(
+                self.runner.plans.allowlist(layout.but(precision=precision, fp32=record.settings.fp32))
+            )
+        cause = record.cause
+        if cause is not None and cause.kind in WORKLOAD_KINDS:
+            self.workload_fault = cause
+        elif precision in self.space.precisions and (
+            cause is None
+            or cause.kind in ("divergence", "not-learning", "frozen-weights")
+            or record.outcome in _ABOUT_LAYOUT
+        ):
+            self.allowlists[precision] = record.settings.fp32
+            if cause is not None and cause.kind == "divergence":
+                self._retreat(record.settings)
+
+    def _variants(self, anchor: Settings) -> list[Settings]:
+        """`anchor`, then its repair carried over to every other layout."""
+        scale = self.space.scaled_lr
+        others = [
+            self.space.with_lr(
+                s.but(loss_weights=anchor.loss_weights), scale(s.batch_size, anchor.lr, anchor.batch_size)
+            )
+            for s in self.space.layouts()
+        ]
+        return [anchor, *(s for s in others if not _same(s, anchor.but(precision=s.precision)))]
+
+    def _trials(self, anchors: list[Settings]) -> None:
+        """The scaled variants of the base first; then Optuna maps the rest of the space."""
+        runner = self.runner
+        variants = [*self._variants(anchors[0]), *anchors[1:2]]
+        queued = (settings.but(precision=precision) for settings in variants for precision in self.allowlists)
+        earlier = (r.settings for r in runner.stored.values() if self._plan(r.settings).key == r.key)
+        sources = [queued, iter(list(earlier))]
+        while runner.trials_left > 0:
+            fresh = itertools.islice(runner.journal.proposals(), PROPOSALS_A_WAVE if self.space.continuous else 0)
+            wave: list[Plan] = []
+            for settings in itertools.chain(*sources, fresh):
+                tried = [record.settings for record in self.tried()]
+                tried += [plan.settings for plan in wave]
+                if self._worth_trying(settings) and not any(_same(settings, other) for other in tried):
+                    wave.append(self._plan(settings))
+                if len(wave) == min(runner.jobs, runner.trials_left):
+                    break
+            if not wave:
+                return
+            runner.run_all(wave)
+
+    def _plan(self, settings: Settings) -> Plan:
+        return self.runner.plans.search(settings.but(fp32=self.allowlists.get(settings.precision, ())))
+
+    def _worth_trying(self, settings: Settings) -> bool:
+        valid = settings.precision in self.allowlists and settings.batch_size % settings.gpus == 0
+        return valid and not self._ruled_out(settings)
+
+    def _ruled_out(self, settings: Settings) -> bool:
+        """By a smaller batch that ran out of memory, or by what the same ranks did at another rate."""
+        for record in self.runner.where(lambda plan: plan.measure):
+            other = record.settings
+            if other.overrides != settings.overrides:
+                continue
+            fuller = other.precision == settings.precision and settings.batch_per_gpu >= other.batch_per_gpu
+            if record.outcome == "out-of-memory" and fuller and (settings.gpus > 1 or other.gpus == 1):
+                return True
+            same_ranks = (other.gpus, other.batch_size) == (settings.gpus, settings.batch_size)
+            if same_ranks and other.gpus > 1 and record.outcome in ("rank-fault", "hang", "untested"):
+                return True
+        return False
+
+    def _confirm_best(self) -> None:
+        for attempt in range(MAX_CONFIRMS):
+            directed = [record for record in self.candidates() if record in self.examined()]
+            candidate = self.leader(directed if directed and attempt >= LUCKY_CONFIRMS else None)
+            if candidate is None or (self.judge_only and candidate.added):
+                return
+            failure = self._confirm(candidate)
+            if failure is None:
+                self.winner = candidate
+                return
+            self.rejected.append(candidate)
+            if failure.cause is not None and failure.cause.kind in WORKLOAD_KINDS and failure is not self.margin:
+                self.workload_fault = failure.cause
+                return
+            if failure is self.margin or (failure.cause and failure.cause.kind == "divergence"):
+                self._retreat(candidate.settings)
+            elif failure.outcome == "diverged":  # a fault of this precision, which no other rate will cure
+                self.rejected += [r for r in self.candidates() if r.settings.precision == candidate.settings.precision]
+        self.ran_out = "confirmations" if self.leader() else self.ran_out
+
+    def _confirm(self, candidate: TrialRecord) -> TrialRecord | None:
+        """Fresh seeds, a longer run, and twice the rate. Returns the trial that failed, if one did."""
+        runner, settings, seed = self.runner, candidate.settings, self.runner.spec.seed
+        plans, repaired = runner.plans, self.space.repaired(settings)
+        self.confirmations, self.margin = [], None
+        if repaired:
+            steps = MARGIN_LENGTH * plans.steps
+            self.margin = runner.run(plans.margin(self.space.bolder(settings), seed=seed + 3, steps=steps, cure=False))
+            if self._too_bold(self.margin):
+                return self.margin
+        longer = partial(plans.confirm, seed=seed + 1, steps=CONFIRM_LENGTH * plans.steps, probe=True)
+        wanted: list[Callable[[Settings], Plan]] = [longer, partial(plans.confirm, seed=seed + 2)]
+        for plan in wanted if candidate.probed else [plans.allowlist, *wanted]:  # it must meet its twins first
+            self.confirmations.append(record := runner.run(plan(settings)))
+            if not record.stable:
+                return record
+            settings = record.settings
+        if not repaired and not self.judge_only:
+            with suppress(OutOfTime):  # only a warning hangs on it
+                self.margin = runner.run(plans.margin(self.space.bolder(settings).but(precision="fp32", fp32=())))
+        return None
+
+    def _too_bold(self, record: TrialRecord) -> bool:
+        return record.outcome in ("diverged", "not-learning", "crash")
+
+    def _retreat(self, settings: Settings) -> None:
+        """Offer a candidate further from the edge than one that has just failed."""
+        for _ in range(3):
+            safer = self.space.safer(settings)
+            if (further := safer and self._with_margin(safer)) is None:
+                return
+            record = self.runner.run(self.runner.plans.allowlist(settings := further))
+            if record.cause is None or record.cause.kind != "divergence":
+                return
+
+    def _with_margin(self, settings: Settings) -> Settings | None:
+        further: Settings | None = settings
+        while further is not None and not self._has_margin(further):
+            further = self.space.safer(further)
+        return further
+
+    def _has_margin(self, settings: Settings) -> bool:
+        """False where a trial has already shown that it has none."""
+        bolder = self.space.bolder(settings) if self.space.repaired(settings) else settings
+        return not any(record.settings.lr <= bolder.lr for record in self.edge_records(bolder))
+
+    def _falls_short(self, record: TrialRecord, each_term: bool) -> Finding | None:
+        if self.reference is None or not record.loss_after:
+            return None
+        return learning.shortfall(record, self.reference, self.space.base, each_term)
+
+    def _review(self, plan: Plan, record: TrialRecord) -> TrialRecord:
+        """Twins vouch for each term where nothing else differs from the control; elsewhere each must learn."""
+        differs = self.space.repaired(record.settings) or record.settings.mode.half_weights
+        each_term = differs and plan.candidate
+        if record.stable and (finding := self._falls_short(record, each_term)):
+            return record.model_copy(update={"outcome": "not-learning", "findings": (finding, *record.findings)})
+        return record
+
+
+def _same(one: Settings, other: Settings) -> bool:
+    return one.but(fp32=()) == other.but(fp32=())
