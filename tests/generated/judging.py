@@ -1,0 +1,90 @@
+"""Put a recipe through amptune, and say whether the answer is right.
+
+`quick` runs the search's probing trial in this process: twins, training, a sweep of the data, and the cure. It leaves
+out the scan for hard samples, the fp32 control and the confirming trials, which `full` adds with `amptune.diagnose`.
+"""
+
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+import amptune
+from amptune.emulation.backend import Backend
+from amptune.spec import Spec
+from amptune.trial.run import Trial
+from amptune.tuning.plans import Plans
+from amptune.worker.building import build_task
+from amptune.workloads.protocol import open_workload
+from tests.generated.faults import FAILS_IN_FP32, FAULTS
+from tests.generated.workload import BATCH, Recipe
+
+STEPS = 10
+WORKLOAD_FAULTS = ("singular-formula", "bad-sample")  # the findings that say that fp32 fails too
+
+
+@dataclass(frozen=True)
+class Answer:
+    recipe: Recipe
+    outcome: str
+    findings: tuple = ()
+
+    @property
+    def right(self):
+        """A healthy workload is stable with no fault. A planted one has a fault at its line (and its sample).
+
+        That finding must also be right about whether precision is the cause.
+        """
+        faults = [finding for finding in self.findings if finding.severity == "fault"]
+        if not self.recipe.fault:
+            return self.outcome == "stable" and not faults
+        return any(
+            Path(finding.file or "").parts[-2:] == ("generated", "faults.py")
+            and finding.line == FAULTS[self.recipe.fault].line
+            and (finding.kind in WORKLOAD_FAULTS) == (self.recipe.fault in FAILS_IN_FP32)
+            and self.recipe.bad_sample in (None, finding.sample)
+            for finding in faults
+        )
+
+    def __str__(self):
+        planted = f", planted at faults.py:{FAULTS[self.recipe.fault].line}" if self.recipe.fault else ""
+        title = f"{self.recipe.fault or 'healthy'} seed {self.recipe.seed}{planted}: {self.outcome}"
+        findings = (f"{f.severity} {f.kind} {f.place}: {f.message}" for f in self.findings)
+        return "\n      ".join([f"{'right' if self.right else 'WRONG'} {title}", str(self.recipe), *findings])
+
+
+def spec_of(recipe):
+    overrides = {"seed": recipe.seed, "fault": recipe.fault}
+    return {
+        "workload": {"kind": "torch", "factory": "tests.generated.workload:build"},
+        "base": {"precision": recipe.precision, "lr": recipe.lr, "batch_size": BATCH, "overrides": overrides},
+        "budget": {"steps": STEPS},
+        "seed": recipe.seed,
+    }
+
+
+@cache
+def backend():
+    return Backend.detect()
+
+
+def quick(recipe):
+    spec = Spec.model_validate(spec_of(recipe))
+    workload = open_workload(spec.workload, backend().device)
+    plan = Plans(spec, STEPS).allowlist(workload.complete(spec.base))
+    live = build_task(workload, plan.settings, plan.seed, backend(), lambda: None)
+    try:
+        record = Trial(live, plan, hard=()).run()
+    finally:
+        live.use_regions(())  # a function region would outlive the model, and cure the next case
+    return Answer(recipe, record.outcome, record.findings)
+
+
+def full(recipe, launcher):
+    with tempfile.TemporaryDirectory() as folder:
+        spec = Path(folder, "base.yaml")
+        spec.write_text(yaml.safe_dump(spec_of(recipe)))
+        result = amptune.diagnose(spec, launcher=launcher)
+    return Answer(recipe, result.status, result.findings)
