@@ -59,6 +59,11 @@ def eager_on_old_torch(function: Function) -> Function:
     return function if _DYNAMO_TRACES_REGIONS else cast(Function, torch._disable_dynamo(function))
 
 
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call back when it ends, ahead of the callbacks that are queued later."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True

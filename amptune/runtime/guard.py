@@ -5,25 +5,29 @@ import math
 import os
 import shlex
 import sys
-from collections import Counter
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from amptune.errors import AmptuneError
-from amptune.formats.modes import MIN_SCALE
 from amptune.runtime import stepfile
-from amptune.runtime.compat import first_nonfinite, norms
+from amptune.runtime.backward import after_backward, total_size, update_listeners
+from amptune.runtime.compat import first_nonfinite, tensors_in
+from amptune.runtime.mappings import map_contents
 from amptune.runtime.regions import unwrap
-from amptune.runtime.state import FiniteBuffers, ModuleState, RandomState, Values
+from amptune.runtime.state import FiniteBuffers, ModuleState, RandomState
+from amptune.runtime.symptoms import Fault, ScaleHistory, Start, Weights, ZeroHistory
 
-SKIPS_IN_A_ROW = 10  # once the scale has settled; an ordinary overflow costs one or two
+_GUESSED, _NO_FAULT = 2**61, 2**62  # ranks compare their faults' step numbers, and these come after any
 
 
 class TrainingFault(RuntimeError):
@@ -34,17 +38,8 @@ class TrainingFault(RuntimeError):
         self.file = file
 
 
-@dataclass(frozen=True)
-class _Start:
-    number: int
-    batch: Any
-    attributes: Values
-    random: RandomState
-    weights: dict[str, torch.Tensor] | None = None  # None while the model still has them
-
-
 class Guard:
-    """Watches a training for what a short trial cannot see, at the cost of one host sync a step.
+    """Watches a training for what a short trial cannot see.
 
         guard = amptune.Guard(model, "guard", scaler=scaler)
         for batch in loader:
@@ -53,6 +48,7 @@ class Guard:
             ...  # backward and optimizer, as before
 
     `batch` is what the workload's `Task.losses` takes. Under DDP every rank makes a guard and calls `check`.
+    `check` costs one host sync. Without a scaler the gradients cost a second, where a scaler would have its own.
 
     Args:
         folder: Where steps are saved.
@@ -84,17 +80,20 @@ class Guard:
         self.saved: list[Path] = []
         self._attributes: ModuleState | None = None  # found at the first step, when weights are loaded and placed
         self._buffers: FiniteBuffers | None = None
-        self._start: _Start | None = None
-        self._previous: _Start | None = None
-        self._scale: float | None = None
-        self._settled = False
-        self._skipped: list[_Start] = []
-        self._alive: Counter[str] = Counter()  # steps in a row on which each term was not zero
-        self._zeros: dict[str, tuple[int, _Start | None]] = {}
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._start: Start | None = None
+        self._previous: Start | None = None
+        self._scales, self._zeros = ScaleHistory(), ZeroHistory()
+        self._unseen: Start | None = None  # a step whose gradients have not been looked at yet
+        self._gradient_size: torch.Tensor | None = None  # with a scaler: read by the next check, in its one sync
+        self._bad_gradient: Fault | None = None  # without one: a fault as soon as it is to reach the weights
+        self._mixed = False  # DDP may have averaged the gradients before they were seen
+        self._update_due = False
         self._reported = False
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self._rank = dist.get_rank() if several else 0
         self._ranks = dist.new_group(backend="gloo") if several else None
+        update_listeners().add(self)
 
     @property
     def in_step(self) -> bool:
@@ -114,12 +113,11 @@ class Guard:
         """What `step` does on entry, for a loop that cannot be wrapped."""
         if self._attributes is None:
             self._attributes, self._buffers = ModuleState(self.model), FiniteBuffers(self.model)
-        self._start = _Start(
-            self.steps,
-            copy.copy(batch) if isinstance(batch, dict | list) else batch,
-            self._attributes.capture(),
-            RandomState.capture(),
-        )
+            self._parameters = dict(self.model.named_parameters())
+        self._catch_up()
+        # The loss may pop from the batch, so its outermost containers are copied.
+        kept = map_contents(batch, _shallow) if isinstance(batch, Mapping) else _shallow(batch)
+        self._start = Start(self.steps, kept, self._attributes.capture(), RandomState.capture())
         self.steps += 1
 
     def check(self, losses: Any) -> Any:
@@ -127,17 +125,18 @@ class Guard:
         start, self._start = self._start, None
         if start is None:
             raise AmptuneError("call guard.check once inside `with guard.step(batch):`")
-        terms = losses if isinstance(losses, Mapping) else {"loss": losses}
-        fault = self._find_fault({k: v for k, v in terms.items() if isinstance(v, torch.Tensor)}, start)
-        self._previous = start
-        fresh, self._reported = fault is not None and not self._reported, fault is not None
-        first = self._first_rank(fresh)
-        if first is not None:
-            outcome = [self._save(*fault) if fault and first == self._rank else None]
-            if self._ranks is not None:  # also keeps the others from ending the job before the file is whole
-                dist.broadcast_object_list(outcome, first, self._ranks)
-            if self.on_fault == "stop" and outcome[0] is not None:
-                raise TrainingFault(*outcome[0])
+        named = losses if isinstance(losses, Mapping) else {"loss": losses}
+        terms = {name: levels for name, term in named.items() if (levels := list(tensors_in([term])))}
+        fault = self._find_fault(terms, start)
+        self._previous, self._update_due = start, False
+        fresh, self._reported = not self._reported, fault is not None
+        self._report(fault if fresh else None)
+        self._update_due = True
+        # With a scaler the gradients only tell which micro-batch, or which rank, made it skip.
+        watched = not self._scaled or self._scales.accumulates or self._ranks is not None
+        if watched and torch.is_grad_enabled():
+            self._unseen = start
+            after_backward(tensors_in(terms.values()), partial(self._see_gradients, start))
         return losses
 
     def failed(self, error: Exception) -> None:
@@ -146,68 +145,105 @@ class Guard:
         if start is not None and not isinstance(error, torch.cuda.OutOfMemoryError):
             self._save(f"the forward pass raised {type(error).__name__}: {error!s:.200}", start)
 
-    def _find_fault(self, terms: dict[str, torch.Tensor], start: _Start) -> tuple[str, _Start] | None:
+    @property
+    def _scaled(self) -> bool:
+        return self.scaler is not None and getattr(self.scaler, "is_enabled", lambda: True)()
+
+    def _find_fault(self, terms: dict[str, list[torch.Tensor]], start: Start) -> Fault | None:
         buffers = self._buffers.now() if self._buffers else {}
-        one = torch.ones((), device=next((term.device for term in terms.values()), None))
-        size = torch.stack([norm.to(one) for norm in norms(list(buffers.values()))]).sum() if buffers else one
-        scale = one if self.scaler is None else self.scaler.scale(one).reshape(())
-        means = (term.detach().to(one).mean() for term in terms.values())
-        buffer_size, loss_scale, *values = torch.stack([size, scale, *means]).tolist()
-        collapse = self._track_scale(loss_scale)
+        one = torch.ones((), device=next((levels[0].device for levels in terms.values()), None))
+        gradients, self._gradient_size = self._gradient_size, None
+        numbers = [
+            total_size(list(buffers.values())).to(one) if buffers else one,
+            one if gradients is None else gradients.to(one),
+            one if self.scaler is None else self.scaler.scale(one).reshape(()),
+            *(reduce(torch.add, (level.detach().to(one).mean() for level in levels)) for levels in terms.values()),
+        ]
+        buffer_size, gradient_size, scale, *values = torch.stack(numbers).tolist()
+        overflow = None
+        if self._previous is not None and not math.isfinite(gradient_size):
+            overflow = Fault("the gradients overflow", self._previous, shared=self._mixed)
+        collapse = self._scales.observe(scale, self._previous, overflow)
+        if self._bad_gradient is not None:  # the weights may have been updated by hand
+            weights = {name: p.detach() for name, p in self._parameters.items() if not is_lazy(p)}
+            if first_nonfinite(weights):
+                fault, self._bad_gradient = self._bad_gradient, None
+                return fault
         for name, value in zip(terms, values):
             if not math.isfinite(value):
-                return f"{name} is {value}", start
+                return Fault(f"{name} is {value}", start)
         if not math.isfinite(buffer_size) and (poisoned := first_nonfinite(buffers)):
-            return f"the buffer {poisoned} is no longer finite", start
-        return collapse or self._track_zeros(dict(zip(terms, values)), start)
+            return Fault(f"the buffer {poisoned} is no longer finite", start)
+        return collapse or self._zeros.observe(dict(zip(terms, values)), start, self.zero_steps, self._weights)
 
-    def _track_scale(self, scale: float) -> tuple[str, _Start] | None:
-        """While steps are being skipped the weights stand still, so they are the first skipped step's too."""
-        before, self._scale = self._scale, scale
-        if before is None or self._previous is None:
-            return None
-        if scale >= before:
-            self._settled, self._skipped = True, []
-            return None
-        self._skipped.append(self._skipped[0] if self._skipped else self._previous)
-        if scale < MIN_SCALE or (self._settled and len(self._skipped) >= SKIPS_IN_A_ROW):
-            return (
-                f"the loss scale has collapsed to {scale:.3g}, {len(self._skipped)} skipped steps later",
-                self._skipped[0],
-            )
-        return None
+    def _catch_up(self) -> None:
+        """Terms that were detached before `check` saw no backward pass."""
+        if self._unseen is not None:
+            self._see_gradients(self._unseen, late=True)
 
-    def _track_zeros(self, values: dict[str, float], start: _Start) -> tuple[str, _Start] | None:
+    def _see_gradients(self, start: Start, late: bool = False) -> None:
+        """Runs inside the backward pass, and so raises nothing. Accumulated gradients stay bad once they are."""
+        self._unseen = None
+        gradients = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+        self._mixed = self._ranks is not None and (late or any(grad._base is not None for grad in gradients.values()))
+        size = total_size([grad.detach() for grad in gradients.values()])
+        if self._scaled:
+            self._gradient_size = size
+        elif math.isfinite(size.item()) or not (name := first_nonfinite(gradients)):
+            self._bad_gradient = None
+        elif self._bad_gradient is None and not self._reported:
+            reason = f"the loss is finite, but the gradient of {name} is not"
+            self._bad_gradient = Fault(reason, replace(start, weights=self._weights(start)), shared=self._mixed)
+
+    def _before_update(self, optimizer: Any) -> None:
+        """A bad gradient is no fault if the loop skips the update or mends it, as a scaler unknown to us does."""
+        own = set(map(id, self._parameters.values()))
+        updated = [p for group in optimizer.param_groups for p in group["params"] if id(p) in own]
+        if not updated:
+            return
+        self._scales.updating()
+        self._catch_up()
+        due, self._update_due = self._update_due, False
+        if self._scaled or not (due or self._ranks is None):  # ranks meet once a step, however many optimizers follow
+            return
         fault = None
-        for name, value in values.items():
-            if value:
-                self._alive[name] += 1
-                self._zeros.pop(name, None)
-            elif name in self._alive:
-                count, first = self._zeros.get(name, (0, None))
-                # Copying the weights is dear, so a term that is often zero is saved as of its last step.
-                if not count and self._alive[name] >= self.zero_steps:
-                    first = replace(start, weights=self._weights(start))
-                self._alive[name], self._zeros[name] = 0, (count + 1, first)
-                if count + 1 == self.zero_steps:
-                    fault = (f"{name} fell to exactly 0 and stayed there for {self.zero_steps} steps", first or start)
-        return fault
+        if self._bad_gradient is not None and getattr(optimizer, "found_inf", None) is None:  # fused: it skips itself
+            gradients = {index: p.grad for index, p in enumerate(updated) if p.grad is not None}
+            if first_nonfinite(gradients) is not None:
+                fault, self._bad_gradient = self._bad_gradient, None
+        self._reported |= self._report(fault)
 
-    def _first_rank(self, faulty: bool) -> int | None:
-        if self._ranks is None:
-            return 0 if faulty else None
-        nobody = dist.get_world_size()
-        lowest = torch.tensor(self._rank if faulty else nobody)
-        dist.all_reduce(lowest, dist.ReduceOp.MIN, self._ranks)
-        return None if lowest == nobody else int(lowest)
+    def _report(self, fault: Fault | None) -> bool:
+        """Whether any rank has a fault. The earliest is saved, by the lowest rank that has it."""
+        own = _NO_FAULT if fault is None else fault.start.number + _GUESSED * fault.guessed
+        claims = [own]
+        if self._ranks is not None:
+            shared = torch.zeros(dist.get_world_size(), dtype=torch.int64)
+            shared[self._rank] = own
+            dist.all_reduce(shared, group=self._ranks)
+            claims = shared.tolist()
+        if (earliest := min(claims)) == _NO_FAULT:
+            return False
+        outcome = None
+        if fault is not None and own == earliest and (fault.shared or claims.index(own) == self._rank):
+            outcome = self._save(fault.reason, fault.start)
+        outcomes = [outcome] * len(claims)
+        if self._ranks is not None:  # also keeps the others from ending the job before the file is whole
+            dist.all_gather_object(outcomes, outcome, self._ranks)
+        self._bad_gradient = None
+        if self.on_fault == "stop":
+            messages, files = zip(*filter(None, outcomes))
+            raise TrainingFault("\n".join(messages), files[0])
+        return True
 
-    def _weights(self, start: _Start) -> dict[str, torch.Tensor]:
+    def _weights(self, start: Start) -> Weights:
         """The state dict, with its buffers as they were before the forward pass."""
         before = {f"{path}.{name}".lstrip("."): contents for (path, name), (_, contents) in start.attributes.items()}
         state = {key: before.get(key, value) for key, value in self.model.state_dict().items()}
-        return {key: value.to("cpu", copy=True) for key, value in state.items() if isinstance(value, torch.Tensor)}
+        tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+        return {key: value.to("cpu", copy=True) for key, value in tensors.items() if not is_lazy(value)}
 
-    def _save(self, reason: str, start: _Start) -> tuple[str, Path | None]:
+    def _save(self, reason: str, start: Start) -> tuple[str, Path | None]:
         where = f"at step {start.number}" + (f" on rank {self._rank}" if self._ranks is not None else "")
         file: Path | None = None
         try:
@@ -216,7 +252,7 @@ class Guard:
             attributes = {key: contents for key, (_, contents) in start.attributes.items()}
             weights = start.weights or self._weights(start)
             step = stepfile.StepFile(
-                start.number, reason, weights, attributes, start.batch, start.random, self._scale, self._rank
+                start.number, reason, weights, attributes, start.batch, start.random, self._scales.scale, self._rank
             )
             used = sum(earlier.stat().st_size for earlier in self.folder.glob("step-*.pth"))
             stepfile.save(step, target, self.max_gb * 2**30 - used)
@@ -227,3 +263,7 @@ class Guard:
         message = f"amptune guard: {where}, {reason}\n{advice}"
         print(message, file=sys.stderr, flush=True)
         return message, file
+
+
+def _shallow(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, list) or type(value) in (dict, OrderedDict) else value

@@ -2,15 +2,19 @@
 
 import enum
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from amptune.errors import AmptuneError
+from amptune.runtime.mappings import assemble, fields_of, is_own_namespace
 
 MAX_DEPTH = 24
+_STANDARD_DICTS = {"OrderedDict": OrderedDict, "defaultdict": defaultdict}
 
 
 def class_name(kind: type) -> str:
@@ -21,7 +25,7 @@ def class_name(kind: type) -> str:
 class Packer:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.classes: dict[str, type] = {}  # of the objects that it has met
+        self.classes: dict[str, Any] = {}  # of the objects that it has met, and the factories of defaultdicts
 
     def pack(self, value: Any, depth: int = 0) -> Any:
         def inner(item: Any) -> Any:
@@ -53,13 +57,20 @@ class Packer:
         for kind in (list, tuple, set):
             if isinstance(value, kind):
                 return {kind.__name__: [inner(item) for item in value]}
-        if isinstance(value, dict):
-            return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
-        if callable(value) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
+        if not isinstance(value, Mapping) and (
+            callable(value) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
+        ):
             return None  # code, or a handle to something outside Python
-        slots = {name: getattr(value, name) for name in getattr(value, "__slots__", ()) if hasattr(value, name)}
-        fields = {**slots, **getattr(value, "__dict__", {})}
-        return {"object": self._class(value), "fields": {name: inner(item) for name, item in fields.items()}}
+        fields = {name: inner(item) for name, item in fields_of(value).items()}
+        if not isinstance(value, dict) and (fields or not isinstance(value, Mapping)):
+            return {"object": self._class(value), "fields": fields}
+        node: dict[str, Any] = {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
+        if type(value) is not dict and isinstance(value, dict | MappingProxyType):
+            node.update({"class": self._class(value), "fields": fields, "namespace": is_own_namespace(value)})
+        if isinstance(value, defaultdict) and (factory := value.default_factory) is not None:
+            node["factory"] = getattr(factory, "__qualname__", class_name(type(factory)))
+            self.classes[f"factory {node['factory']}"] = factory
+        return node
 
     def _class(self, value: Any) -> str:
         self.classes[class_name(type(value))] = type(value)
@@ -75,13 +86,20 @@ def unpack(packed: Any, tensors: list[torch.Tensor], classes: Mapping[str, type]
         return classes[name]
 
     def build_object(node: dict[str, Any]) -> Any:
-        kind = known(node["object"])
-        made = kind.__new__(kind)
-        for name, item in node["fields"].items():
-            if hasattr(made, "__dict__"):
-                vars(made)[name] = inner(item)
-            else:
-                object.__setattr__(made, name, inner(item))
+        return assemble(known(node["object"]), {name: inner(item) for name, item in node["fields"].items()})
+
+    def build_dict(node: dict[str, Any]) -> Any:
+        """A subclass that the workload does not use becomes a plain dict, which is what its loss then takes."""
+        items = {inner(key): inner(item) for key, item in node["dict"]}
+        kind: Any = {**_STANDARD_DICTS, **classes}.get(node.get("class", ""))
+        if kind is MappingProxyType:
+            return MappingProxyType(items)
+        if not (isinstance(kind, type) and issubclass(kind, dict)):
+            return items
+        fields = {name: inner(item) for name, item in node["fields"].items()}
+        made = assemble(kind, fields, items.items(), node["namespace"])
+        if isinstance(made, defaultdict):
+            object.__setattr__(made, "default_factory", classes.get(f"factory {node.get('factory')}"))
         return made
 
     def build_array(node: dict[str, Any]) -> Any:
@@ -97,7 +115,7 @@ def unpack(packed: Any, tensors: list[torch.Tensor], classes: Mapping[str, type]
         "list": lambda node: [inner(item) for item in node["list"]],
         "tuple": lambda node: tuple(inner(item) for item in node["tuple"]),
         "set": lambda node: {inner(item) for item in node["set"]},
-        "dict": lambda node: {inner(key): inner(item) for key, item in node["dict"]},
+        "dict": build_dict,
         "object": build_object,
     }
 

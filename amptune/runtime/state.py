@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _PLAIN = (bool, int, float, type(None), torch.Tensor)
@@ -60,6 +61,10 @@ def seeded(seed: int) -> Iterator[None]:
 Values = dict[tuple[str, str], tuple[Any, Any]]  # (module path, name) -> (the object, a copy of its contents)
 
 
+def _is_unbuilt(module: nn.Module) -> bool:
+    return any(t is not None and is_lazy(t) for t in (*module._parameters.values(), *module._buffers.values()))
+
+
 class ModuleState:
     """What a forward pass may change in a model: buffers, and plain attributes such as a loss normaliser."""
 
@@ -67,10 +72,14 @@ class ModuleState:
         self._modules = dict(model.named_modules())
         self._original = {path: set(vars(module)) for path, module in self._modules.items()}
         self._names: dict[str, tuple[int, list[str]]] = {}  # by path, with the size of the module's dict then
+        self._lazy = set(self._modules)  # those that may have no shapes yet, and so no state
 
     def capture(self) -> Values:
         values = {}
+        self._lazy = {path for path in self._lazy if _is_unbuilt(self._modules[path])}
         for path, module in self._modules.items():
+            if path in self._lazy:
+                continue
             for name, value in module._buffers.items():
                 values[path, name] = value, value if value is None else value.detach().clone()
             for name in self._attributes(path, module):
@@ -115,10 +124,10 @@ class FiniteBuffers:
         self._homes = {
             path: (model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2])
             for path, buffer in model.named_buffers()
-            if buffer.is_floating_point() and buffer.isfinite().all()
+            if buffer.is_floating_point() and (is_lazy(buffer) or buffer.isfinite().all())
         }
 
     def now(self) -> dict[str, torch.Tensor]:
         """Looked up afresh, since a module may replace a buffer, or drop it."""
         found = {path: module._buffers.get(name) for path, (module, name) in self._homes.items()}
-        return {path: buffer for path, buffer in found.items() if buffer is not None}
+        return {path: buffer for path, buffer in found.items() if buffer is not None and not is_lazy(buffer)}

@@ -52,14 +52,12 @@ class GuardHook(Hook):
         model, scaler = unwrap(runner.model), getattr(runner.optim_wrapper, "loss_scaler", None)
         self.guard = Guard(model, self.folder or Path(runner.work_dir, "guard"), scaler=scaler, **self.options)
         self.guard.steps = runner.iter
-        model.register_forward_hook(CheckLosses(self.guard, _summed), always_call=True)
+        model.register_forward_hook(CheckLosses(self.guard, _loss_terms), always_call=True)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         self.guard.begin(data_batch)
 
 
-def _summed(losses: Mapping[str, Any]) -> dict[str, Any]:
-    levels = {
-        name: term if isinstance(term, list | tuple) else [term] for name, term in losses.items() if "loss" in name
-    }
-    return {name: sum(level.detach().mean() for level in terms) for name, terms in levels.items()}
+def _loss_terms(losses: Mapping[str, Any]) -> dict[str, Any]:
+    """mmengine trains on these, and only logs the others."""
+    return {name: term for name, term in losses.items() if "loss" in name}

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -14,17 +13,24 @@ from amptune.diagnosis.replay import ModelStep, Snapshot
 from amptune.diagnosis.step import Samples, Step
 from amptune.errors import AmptuneError
 from amptune.runtime import stepfile
-from amptune.runtime.packing import Packer
+from amptune.runtime.mappings import map_contents
+from amptune.runtime.packing import Packer, unpack
 from amptune.workloads.steps import batches
 from amptune.workloads.steps.live_task import NAME_KEYS, LiveTask
 
 LOOKUP_SECONDS = 20.0  # for finding a saved sample in the dataset
+OWN_BATCHES, ATTEMPTS = 3, 20  # to learn which classes a batch may hold, though some samples may not load
 
 
 @dataclass(frozen=True, eq=False)
 class SavedStep(ModelStep):
     live: LiveTask
     position: int | None = None  # in the saved batch, of the one item that is left of it
+
+    def load(self) -> Any:
+        """A copy, made as the file's was: many attribute-dicts do not survive `copy.deepcopy`."""
+        packer = Packer()
+        return unpack(packer.pack(self.batch), packer.tensors, packer.classes)
 
     def narrowed(self, passing: Step) -> Sequence[Step]:
         """Each item alone, but twice over, since BatchNorm refuses a batch of one."""
@@ -36,17 +42,15 @@ class SavedStep(ModelStep):
             return Samples("the saved batch")
         item = _take(self.batch, _length(self.batch), [0])
         name = next((PurePath(v).name for k, v in _leaves(item) if k in NAME_KEYS[:4] and isinstance(v, str)), None)
-        if (index := _index_of(self.live, item, name)) is None:
-            return Samples(f"item {self.position} of the saved batch", name=name)
+        index, unsearched = _index_of(self.live, item, name)
+        if index is None:
+            note = f", which may be among the {unsearched} samples that could not be searched" if unsearched else ""
+            return Samples(f"item {self.position} of the saved batch{note}", name=name)
         return Samples(f"sample {index}", index, self.live.name_of(index))
 
 
 def load_step(path: Path, live: LiveTask) -> SavedStep:
-    own = Packer()
-    for batch_id in itertools.islice(batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, 0), 3):
-        with suppress(batches.SampleError):
-            own.pack(live.load(batch_id))
-    saved = stepfile.load(path, own.classes)
+    saved = stepfile.load(path, _own_classes(live))
     for name, parameter in live.parameters.items():
         if name not in saved.weights or saved.weights[name].shape != parameter.shape:
             raise AmptuneError(f"{path} is from another model: it has no {name} of shape {tuple(parameter.shape)}")
@@ -60,30 +64,47 @@ def load_step(path: Path, live: LiveTask) -> SavedStep:
     return SavedStep(live, Snapshot(weights, attributes, saved.random), saved.batch, saved.number, same_dropout=False)
 
 
+def _own_classes(live: LiveTask) -> dict[str, type]:
+    own, loaded, errors = Packer(), 0, list[batches.SampleError]()
+    for batch_id in batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, 0):
+        try:
+            own.pack(live.load(batch_id))
+            loaded += 1
+        except batches.SampleError as error:
+            errors.append(error)
+        if loaded == OWN_BATCHES or len(errors) == ATTEMPTS:
+            break
+    if not loaded:
+        raise errors[0]
+    return own.classes
+
+
 def _is_per_sample(value: Any) -> bool:
     """A list of samples, as opposed to the list of columns that torch's collation makes of tuples."""
     if not isinstance(value, list):
         return isinstance(value, torch.Tensor) and value.dim() > 0
-    return not (
-        value and all(isinstance(item, torch.Tensor) and item.dim() and len(item) == len(value[0]) for item in value)
-    )
+    columns = [item for item in value if isinstance(item, torch.Tensor) and item.dim()]
+    if 0 < len(columns) < len(value):  # such as the inputs in a mapping, and then the labels
+        return False
+    return not (columns and all(len(column) == len(columns[0]) for column in columns))
 
 
 def _length(batch: Any) -> int:
     if isinstance(batch, Mapping):
-        return next((len(value) for value in batch.values() if isinstance(value, list | torch.Tensor)), 0)
+        sizes = (len(value) if isinstance(value, list) else _length(value) for value in batch.values())
+        return next(filter(None, sizes), 0)
     if _is_per_sample(batch):
         return len(batch)
-    return _length(batch[0]) if isinstance(batch, list | tuple) and batch else 0
+    return next(filter(None, map(_length, batch)), 0) if isinstance(batch, list | tuple) else 0
 
 
 def _take(batch: Any, size: int, positions: list[int], top: bool = True) -> Any:
     if isinstance(batch, Mapping):
-        return {key: _take(value, size, positions, False) for key, value in batch.items()}
+        return map_contents(batch, lambda value: _take(value, size, positions, False))
     if (_is_per_sample(batch) or (isinstance(batch, list) and not top)) and len(batch) == size:
         return batch[positions] if isinstance(batch, torch.Tensor) else [batch[i] for i in positions]
-    if type(batch) in (list, tuple):
-        return type(batch)(_take(column, size, positions, False) for column in batch)
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", type(batch))(_take(column, size, positions, False) for column in batch)
     return batch
 
 
@@ -101,21 +122,42 @@ def _leaves(value: Any, key: object = None) -> Iterator[tuple[object, Any]]:
         yield key, value
 
 
-def _index_of(live: LiveTask, item: Any, name: str | None) -> int | None:
-    """By file name, or else by equal tensors, which finds it unless it was augmented."""
+def _index_of(live: LiveTask, item: Any, name: str | None) -> tuple[int | None, int]:
+    """By file name, or else by equal tensors, which finds it unless it was augmented.
+
+    Also gives the number of samples that did not load, or for which there was no time.
+    """
 
     def tensors(batch: Any) -> list[torch.Tensor]:
-        return [leaf.nan_to_num() for _, leaf in _leaves(batch) if isinstance(leaf, torch.Tensor)]
+        return [leaf.cpu().nan_to_num() for _, leaf in _leaves(batch) if isinstance(leaf, torch.Tensor)]
 
-    wanted, deadline = tensors(item), time.monotonic() + LOOKUP_SECONDS
+    wanted, deadline, unsearched = tensors(item), time.monotonic() + LOOKUP_SECONDS, len(live.task.dataset)
     for index in itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(live.task.dataset))):
         live.heartbeat()
         if name is not None:
-            if PurePath(live.name_of(index) or "").name == name:
-                return index
-            continue
-        with suppress(batches.SampleError):
-            found = tensors(live.load(batches.BatchId((index,), 0)))
-            if wanted and len(found) == len(wanted) and all(map(torch.equal, found, wanted)):
-                return index
-    return None
+            same = PurePath(live.name_of(index) or "").name == name
+        else:
+            try:
+                found = tensors(live.load(batches.BatchId((index,), 0)))
+            except batches.SampleError:
+                continue
+            same = bool(wanted) and len(found) == len(wanted) and all(map(_equal_but_for_padding, found, wanted))
+        if same:
+            return index, 0
+        unsearched -= 1
+    return None, unsearched
+
+
+def _equal_but_for_padding(alone: torch.Tensor, saved: torch.Tensor) -> bool:
+    """In its batch a sample may have been filled up with one value, after its own or before them."""
+    if alone.dim() != saved.dim() or any(own > full for own, full in zip(alone.shape, saved.shape)):
+        return False
+    leading = tuple(slice(own) for own in alone.shape)
+    trailing = tuple(slice(full - own, None) for own, full in zip(alone.shape, saved.shape))
+    for corner in (leading, trailing):
+        if torch.equal(saved[corner], alone.to(saved.dtype)):
+            padding = torch.ones_like(saved, dtype=torch.bool)
+            padding[corner] = False
+            if len(saved[padding].unique()) <= 1:
+                return True
+    return False

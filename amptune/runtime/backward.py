@@ -1,0 +1,56 @@
+"""How the guard sees what follows a forward pass, with no call in the user's loop: the gradients and the optimizer."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from amptune.runtime.compat import at_end_of_backward, norms
+
+CHUNK = 64  # gradients measured at once; half ones are widened, and all of them together might not fit
+
+
+class Listener(Protocol):
+    def _before_update(self, optimizer: Any) -> None: ...
+
+
+@cache
+def update_listeners() -> "WeakSet[Listener]":
+    """Each is told before any optimizer steps, for as long as it lives."""
+    listeners: WeakSet[Listener] = WeakSet()
+
+    def tell(optimizer: Any, args: Any, kwargs: Any) -> None:
+        for listener in list(listeners):
+            listener._before_update(optimizer)
+
+    register_optimizer_step_pre_hook(tell)
+    return listeners
+
+
+def after_backward(terms: Iterable[torch.Tensor], callback: Callable[[], None]) -> None:
+    """Call back when a backward pass through any of `terms` ends, before DDP writes the ranks' average."""
+    queued = False
+
+    def run() -> None:
+        nonlocal queued
+        queued = False
+        callback()
+
+    def queue(gradient: torch.Tensor) -> None:
+        nonlocal queued
+        if not queued:
+            queued = True
+            at_end_of_backward(run)
+
+    for term in terms:
+        if term.grad_fn is not None:
+            term.register_hook(queue)
+
+
+def total_size(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One number, left on the device, that is not finite if any of the tensors is not."""
+    sizes = [size for at in range(0, len(tensors), CHUNK) for size in norms(tensors[at : at + CHUNK])]
+    return torch.stack([size.to(sizes[0]) for size in sizes]).sum() if sizes else torch.zeros(())
