@@ -15,7 +15,7 @@ from tests.generated.judging import backend
 from tests.generated.workload import BATCH, SAMPLES, build
 
 EPOCHS = 8
-LOSS_SCALE = 1024.0  # low enough that no healthy gradient overflows
+LOSS_SCALES = (2.0**16, 2.0**12, 2.0**8, 1.0)  # the first that gives finite gradients is used, as by a scaler
 HARM = 0.3  # the relative error of some weight matrix's gradient
 
 
@@ -33,16 +33,16 @@ def prepared(recipe, half):
 
 
 def backward(task, batch, mode=None):
-    """The loss, with true gradients left on the weights. Without a mode, everything is fp32."""
-    scale = LOSS_SCALE if mode and mode.scales_loss else 1.0
-    task.model.zero_grad()
+    """The loss, with unscaled gradients left on the weights. Without a mode, everything is fp32."""
     with backend().arithmetic(mode) if mode else nullcontext():
         with backend().autocast(mode) if mode else WithoutHalf():
             loss = sum(task.losses(task.model, batch).values())
-        (loss * scale).backward()
-    for weight in task.model.parameters():
-        if weight.grad is not None:
-            weight.grad /= scale
+        for scale in LOSS_SCALES if mode and mode.scales_loss else (1.0,):
+            task.model.zero_grad()
+            (loss * scale).backward(retain_graph=True)
+            gradients = [weight.grad.div_(scale) for weight in task.model.parameters() if weight.grad is not None]
+            if all(grad.isfinite().all() for grad in gradients):
+                break
     return loss.item()
 
 
