@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from amptune.diagnosis.gaps import term_gap
 from amptune.diagnosis.headroom import closeness
 from amptune.diagnosis.step import StepResult
-from amptune.diagnosis.trace.deviation import Deviation, ancestors
+from amptune.diagnosis.trace.deviation import Deviation, ancestors, paired
 from amptune.diagnosis.trace.sites import Site
 from amptune.diagnosis.trace.tracer import NonFinite, Op, Tracer
 from amptune.emulation.backend import half_dtype
@@ -15,6 +16,9 @@ from amptune.formats.modes import Mode
 from amptune.study.records import Finding
 
 PRODUCERS = 4  # upstream places that are tried as regions too
+
+_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_BESIDE = "beside another fault in the same step"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Blame:
     suspects: tuple[Site, ...]  # the blamed place first
     term: str | None = None
     error: float | None = None  # a silent fault's distance from the twin
+    remedy: str | None = None  # what to do about a fault that no region can reach
 
     @property
     def site(self) -> Site:
@@ -45,79 +50,135 @@ class Blame:
         return Finding(**{**known, **self.site.describe(), **fields})
 
 
-def for_nonfinite(origin: NonFinite, half: Traced, twin: Traced, mode: Mode) -> Blame:
-    """An operator made inf or NaN where the twin's did not."""
-    op, name = origin.op, _type_name(mode)
-    term, effect = _effect(half.result, twin.result)
+def for_nonfinite(origin: NonFinite, half: Traced, twin: Traced, mode: Mode, alone: bool) -> Blame:
+    """An operator made inf or NaN where the twin's did not. It is `alone` if no other line did."""
+    op, dtype = origin.op, _half_type(origin.op, mode)
+    name, limit = _NAMES[dtype], torch.finfo(dtype).max
+    term, effect = _effect(half.result, twin.result) if alone else _own_effect(origin, half, twin.result)
     if op.backward:
         effect = "so no loss scale gives finite gradients" if mode.scales_loss else "so the gradient is not finite"
-    what = f"the gradient ({op.name})" if op.backward else op.name
     lost = next((o for o in (op, *ancestors(op)) if o.lost_constant is not None), None)
-    blamed = op
+    blamed, what = op, _what(op)
     if (origin.pole or origin.nan) and lost is not None and lost.lost_constant is not None:
         kind, blamed = "underflow", lost
         message = f"{lost.lost_constant:.9g} rounds to {round(lost.lost_constant)} in {name} and {what} is handed a 0"
     elif origin.pole:
         kind, message = ("underflow", f"a value that is not 0 in fp32 rounds to 0 in {name} and {what} is handed a 0")
-    elif (size := _size(origin, twin.trace)) > 0.99 * _limit(mode) or not origin.nan:
+    elif (size := _size(origin, twin.trace)) > 0.99 * limit or not origin.nan:
         kind = "overflow"
-        value = f"{size:.6g}" if size > 0.99 * _limit(mode) else f"the result of {what}"
-        message = f"{value} does not fit {name} (max {_limit(mode):.6g})" + (" in backward" if op.backward else "")
+        value = f"{size:.6g}" if size > 0.99 * limit else f"the result of {what}"
+        message = f"{value} does not fit {name} (max {limit:.6g})" + (" in backward" if op.backward else "")
     else:
         kind, message = ("lost-mantissa", f"after rounding to {name}, {what} gets a value for which it gives NaN")
-    return Blame(kind, f"{message}, {effect}", blamed.name, _suspects(blamed, op), term)
+    remedy = _remedy(blamed, twin.trace)
+    return Blame(kind, f"{message}, {effect}", blamed.called, _suspects(blamed, op), term, remedy=remedy)
 
 
 def for_exception(half: Traced, mode: Mode) -> Blame:
     op = half.trace.raised_in
     site = op.site if op is not None and op.backward else half.result.error_site
     kind = "overflow" if "overflow" in str(half.result.error).lower() else "refused-operator"
-    message = f"in {_type_name(mode)} {half.result.symptom()}; in fp32 it runs"
+    message = f"in {mode.name.removeprefix('pure-')} {half.result.symptom()}; " + (
+        "in fp32 it runs" if mode.half else "without the half types that the code asks for it runs"
+    )
     nearby = [op] if op else [o for o in half.trace.ops[-8:] if o.half][-1:]
-    return Blame(kind, message, op.name if op else None, tuple(dict.fromkeys((site, *_suspects(*nearby)))))
+    return Blame(kind, message, op.called if op else None, tuple(dict.fromkeys((site, *_suspects(*nearby)))))
 
 
-def for_deviation(
-    found: list[Deviation], half: Traced, twin: StepResult, error: float, detail: str, mode: Mode
-) -> Blame:
+def for_deviation(found: list[Deviation], half: Traced, twin: Traced, error: float, detail: str, mode: Mode) -> Blame:
     """A finite step that disagrees with its twin. `found` is not empty."""
-    first, name = found[0], _type_name(mode)
-    near = [first.op, *ancestors(first.op)]
-    term, _ = _effect(half.result, twin)
+    first, dtype = found[0], _half_type(found[0].op, mode)
+    near, name = [first.op, *ancestors(first.op)], _NAMES[dtype]
+    term, _ = _effect(half.result, twin.result)
+    kind, blamed, remedy = "lost-mantissa", first.op, None
     if first.cause == "underflow":
-        kind, blamed = "underflow", first.op
-        smallest = torch.finfo(half_dtype(mode)).tiny
+        kind, smallest = "underflow", torch.finfo(dtype).tiny
         what = "gradients" if first.op.backward else "values"
         message = f"{what} of at most {first.twin_peak:.3g} are too small for {name} (under {smallest:.3g})"
         if first.twin_peak > smallest:  # a saturated activation, whose slope rounds to 0
             message = f"{what} of up to {first.twin_peak:.3g} become 0 in {name}"
         message += " at the highest loss scale that works" if first.op.backward and mode.scales_loss else ""
+    elif first.op.atomic:
+        message = f"{_what(first.op)} adds in {name}, one term at a time, and its sums end {first.error:.0%} off"
     elif lost := next((op for op in near if op.lost_integers), None):
-        kind, blamed = "lost-mantissa", lost
-        size = max(op.peak for op in (lost, *lost.parents))
-        message = f"whole numbers up to {size:.6g} round to multiples of {_spacing(size, mode):g} in {name}"
+        blamed, size = lost, max(op.peak for op in (lost, *lost.parents))
+        message = f"whole numbers up to {size:.6g} round to multiples of {_spacing(size, dtype):g} in {name}"
     elif lost := next((op for op in near if op.lost_constant is not None), None):
         kind, blamed = "underflow", lost
         message = f"{lost.lost_constant:.9g} rounds to {round(lost.lost_constant or 0)} in {name}"
+    elif table := next((op for op in near[:8] if op.table), None):
+        blamed = next(op for op in near if table in op.parents)
+        message = f"the buffer {table.table} is rounded to {name} with the model, and then {_what(first.op)} is off by "
+        message += f"{first.error:.0%}"
+        remedy = f"keep {table.table} in fp32: build it again after the cast, or use autocast (precision fp16 or bf16)"
     else:
-        kind, blamed = "lost-mantissa", first.op
         size = max((op.peak for op in near[:6] if op.half), default=0.0)
-        message = f"{first.op.name} is off by {first.error:.0%} in {name}"
-        message += f", whose values near {size:.4g} are {_spacing(size, mode):.3g} apart" if size else ""
+        how = "gives other whole numbers than fp32's" if first.cause == "choice" else f"is off by {first.error:.0%}"
+        message = f"{_what(first.op)} {how} in {name}"
+        message += f", whose values near {size:.4g} are {_spacing(size, dtype):.3g} apart" if size else ""
     ops = [blamed, *(deviation.op for deviation in found[:3])]
     if first.op.backward:  # the largest gradient is what holds the loss scale down
         ops += sorted((op for op in half.trace.ops if op.backward and op.half), key=lambda op: -op.peak)[:1]
-    return Blame(kind, f"{message}, so {detail}", blamed.name, _suspects(*ops), term, error)
+    remedy = remedy or _remedy(blamed, twin.trace)
+    return Blame(kind, f"{message}, so {detail}", blamed.called, _suspects(*ops), term, error, remedy)
+
+
+def for_scaling(scaled: Tracer, plain: Tracer, scale: float, error: float, detail: str) -> Blame | None:
+    """Two fp32 runs that differ only in their loss scale: blame the user's operator that did not pass the scale on."""
+    partners = paired(scaled, plain)
+
+    def carries_scale(op: Op) -> bool:
+        return op in partners and math.isclose(op.peak, scale * partners[op].peak, rel_tol=1e-3)
+
+    lost = [op for op in scaled.ops if op.hook and op.dtype.is_floating_point and not carries_scale(op)]
+    changed = (op for op in lost if any(p.shape == op.shape and p.peak and carries_scale(p) for p in op.parents))
+    if (op := next(changed, None) or next(iter(lost), None)) is None:
+        return None
+    message = f"{op.called} works on gradients that still carry the loss scale ({scale:g}), so {detail}"
+    remedy = "do this after the scaler's unscale_ (in a Task, as `clip`), or use bf16, which needs no loss scale"
+    return Blame("scaled-gradient", message, op.called, (op.hook or op.site,), error=error, remedy=remedy)
 
 
 def for_peak(op: Op, value: float, trend: str) -> Blame:
-    return Blame("headroom", closeness(value) + trend, op.name, _suspects(op))
+    return Blame("headroom", closeness(value) + trend, op.called, _suspects(op))
+
+
+def _what(op: Op) -> str:
+    return f"the gradient of {op.called}" if op.backward and not op.hook else op.called
+
+
+def _remedy(op: Op, twin: Tracer) -> str | None:
+    """Autocast makes no cast in the twin, so one that is asked for there too is written in the code."""
+    if op.asks_for_half and op.called == "the cast" and any(o.asks_for_half and o.site is op.site for o in twin.ops):
+        return "this line casts to half precision whatever autocast does: remove the cast"
+    return None
+
+
+def _own_effect(origin: NonFinite, half: Traced, twin: StepResult) -> tuple[str | None, str]:
+    """Of several overflows in one step, only that which reached the outcome claims it."""
+    if half.result.error is not None or (not half.result.bad_term and half.result.bad_buffer):
+        last = next((op.origin for op in reversed(half.trace.ops) if op.origin and not op.origin.is_mask), None)
+        return _effect(half.result, twin) if last and _same_line(last.op, origin.op) else (None, _BESIDE)
+
+    def reached(writer: Op) -> bool:
+        causes = [writer.origin.op] if writer.origin else ancestors(writer, len(half.trace.ops))
+        return any(_same_line(op, origin.op) and not op.finite for op in causes)
+
+    own = {name: value for name, value in twin.terms.items() if (op := half.result.writers.get(name)) and reached(op)}
+    term, effect = _effect(half.result, StepResult(terms=own))
+    return (term, effect) if term else (None, _BESIDE)
+
+
+def _same_line(one: Op, other: Op) -> bool:
+    return (one.site.code, one.site.line) == (other.site.code, other.site.line)
 
 
 def _suspects(*ops: Op) -> tuple[Site, ...]:
     """These operators' places, then those that handed them half values: an fp32 input can be cure enough."""
     sites = dict.fromkeys(op.site for op in ops)
-    upstream = dict.fromkeys(a.site for op in ops[:2] for a in ancestors(op) if a.half and a.site not in sites)
+    upstream = dict.fromkeys(
+        a.site for op in ops[:2] for a in ancestors(op) if a.half and a.site not in sites and not a.table
+    )
     distinct = {site.scopes[:1]: site for site in reversed(upstream)}
     return (*sites, *[site for site in upstream if site in distinct.values()][:PRODUCERS])
 
@@ -133,12 +194,6 @@ def _effect(half: StepResult, twin: StepResult) -> tuple[str | None, str]:
     return term, f"so {term} is {half.terms.get(term, 0.0):.4g}; in fp32 it is {twin.terms[term]:.4g}"
 
 
-def term_gap(value: float, reference: float) -> float:
-    if not math.isfinite(value):
-        return math.inf
-    return abs(value - reference) / max(abs(reference), 1e-30)
-
-
 def _size(origin: NonFinite, twin: Tracer) -> float:
     """How large the value that overflowed really is."""
     if origin.op.name in ("_to_copy", "copy") or origin.input_peak > torch.finfo(origin.op.dtype).max:
@@ -147,13 +202,11 @@ def _size(origin: NonFinite, twin: Tracer) -> float:
     return max((op.peak for op in twin.ops if (op.site, op.name, op.backward) == key), default=0.0)
 
 
-def _type_name(mode: Mode) -> str:
-    return mode.name.removeprefix("pure-")
+def _half_type(op: Op, mode: Mode) -> torch.dtype:
+    """The type that did the damage. A `.half()` in the code makes that fp16 in any mode."""
+    usual = half_dtype(mode) if mode.half else torch.float16
+    return next((near.dtype for near in (op, *ancestors(op, 8)) if near.half), usual)
 
 
-def _limit(mode: Mode) -> float:
-    return torch.finfo(half_dtype(mode)).max
-
-
-def _spacing(size: float, mode: Mode) -> float:
-    return float(2.0 ** math.floor(math.log2(max(size * 0.999, 1e-30))) * torch.finfo(half_dtype(mode)).eps)
+def _spacing(size: float, dtype: torch.dtype) -> float:
+    return float(2.0 ** math.floor(math.log2(max(size * 0.999, 1e-30))) * torch.finfo(dtype).eps)

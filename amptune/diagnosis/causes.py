@@ -32,6 +32,15 @@ def workload_fault(step: Step, others: Sequence[Step]) -> Finding | None:
     )
 
 
+def does_not_repeat(step: Step) -> Finding:
+    return Finding(
+        kind="does-not-repeat",
+        message=f"on {step.samples().description} two fp32 runs of one step differ, so precision cannot be judged",
+        advice="draw all randomness from seeded generators, and keep the state that a step changes on the model",
+        step=step.number,
+    )
+
+
 def _passes(step: Step) -> bool:
     return step.run(Replay(FP32)).ok
 
@@ -57,6 +66,6 @@ def _blame(failed: StepResult, trace: Tracer) -> tuple[dict[str, Any], str]:
         site = next((op.site for op in trace.ops if not op.finite), NOWHERE)
         return site.describe(), f"the input is not finite, so {failed.symptom()}"
     op = origin.op
-    what = "the gradient of this line is" if op.backward else f"{op.name} gives"
+    what = f"the gradient of {op.called} is" if op.backward else f"{op.called} gives"
     cause = f"{what} {'NaN' if origin.nan else 'inf'}" + (" (at an argument of 0)" if origin.pole else "")
-    return {**op.site.describe(), "operator": op.name}, f"{cause}, so {failed.symptom()}"
+    return {**op.site.describe(), "operator": op.called}, f"{cause}, so {failed.symptom()}"

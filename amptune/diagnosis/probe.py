@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from amptune.diagnosis.cure.search import Cure, FailedStep, extend, follow_hunch
 from amptune.diagnosis.step import Regions, Step
-from amptune.diagnosis.twin import FLOOR_DRAWS, Comparison, Twins
+from amptune.diagnosis.twin import CLEAR_JUMP, FLOOR_DRAWS, Comparison, Twins
 
 VOTES = 2  # steps that must disagree silently
-HUNCH_JUMP = 0.15  # an operator less wrong than this is no lead, where the floor or a tie could explain the error
 MAX_HUNCHES = 2
 MAX_ROUNDS = 6
 
@@ -18,6 +17,7 @@ class Diagnosis:
     cure: Cure
     comparisons: Sequence[Comparison] = ()  # with the cure in force, if every step agrees with its twin then
     fails_in_fp32: Step | None = None  # so precision is not the cause
+    unrepeatable: Step | None = None  # its twins differ, so nothing can be said
 
 
 def probe(
@@ -31,7 +31,9 @@ def probe(
         comparisons: list[Comparison] = []
         for step in steps:  # all of them, since one region can hide a second fault that the user should hear of
             comparisons.append(twins.compare(step, cure.regions, silent and not any(c.hard for c in comparisons)))
-        murky = [c for c in comparisons if c.silent and c.located and not c.clear and c.jump > HUNCH_JUMP]
+        if odd := next((c.step for c in comparisons if c.unrepeatable), None):
+            return Diagnosis(cure, unrepeatable=odd)
+        murky = [c for c in comparisons if c.silent and c.located and not c.clear and c.jump > CLEAR_JUMP]
         before = cure.regions
         if failures := _failures(comparisons, twins, cure.regions):
             cure = extend(cure, failures, twins, search and rounds_left > 0)

@@ -11,14 +11,16 @@ import torch
 from torch import nn
 
 from amptune.diagnosis.dropout import SameDropout
+from amptune.diagnosis.generators import Generators
 from amptune.diagnosis.step import Regions, Replay, Samples, Step, StepResult
 from amptune.diagnosis.trace.sites import Sites
 from amptune.diagnosis.trace.tracer import Tracer
 from amptune.emulation.backend import Backend, half_dtype
+from amptune.emulation.widening import Widening
 from amptune.errors import AmptuneError
 from amptune.formats.modes import FP32, Mode
 from amptune.runtime import regions
-from amptune.runtime.compat import first_nonfinite, is_out_of_memory
+from amptune.runtime.compat import HALF, first_nonfinite, is_out_of_memory
 from amptune.runtime.nested import place
 from amptune.runtime.state import FiniteBuffers, ModuleState, RandomState, Values
 
@@ -34,6 +36,7 @@ class Snapshot:
     weights: tuple[torch.Tensor, ...]  # on the CPU
     attributes: Values
     random: RandomState
+    generators: tuple[Any, ...] = ()  # the states of the workload's own
 
 
 class LiveModel:
@@ -41,9 +44,15 @@ class LiveModel:
 
     def __init__(self, model: nn.Module, losses: Callable[[Any, Any], Terms], mode: Mode, backend: Backend) -> None:
         self.model, self.losses, self.mode, self.backend = model.to(backend.device), losses, mode, backend
+        # Casting a model rounds its constant tables too, and a twin needs them as they were.
+        self._tables = {n: b for n, b in model.named_buffers() if mode.half_weights and b.dtype == torch.float32}
         if mode.half_weights:
             model.to(half_dtype(mode))
         self.parameters = dict(model.named_parameters())
+        self.has_half_state = any(tensor.dtype in HALF for tensor in (*model.parameters(), *model.buffers()))
+        if self._widens(mode):
+            self._widen()
+        self.generators = Generators([model, losses])
         self.attributes, self.buffers = ModuleState(model), FiniteBuffers(model)
         self.sites = Sites(model, outermost=ModelStep.run.__code__)
         self.own_regions, self.added_regions = regions.applied(model), Regions()
@@ -70,6 +79,25 @@ class LiveModel:
         for parameter in self.parameters.values():
             parameter.grad = None
 
+    def rounded_tables(self) -> dict[str, torch.Tensor]:
+        """The buffers that lost something when the model was cast, and have not changed since."""
+        buffers = dict(self.model.named_buffers()) if self._tables else {}
+        pairs = ((name, buffers[name], exact) for name, exact in self._tables.items() if name in buffers)
+        return {n: b for n, b, exact in pairs if b.equal(exact.to(b.dtype)) and not exact.equal(b.to(exact.dtype))}
+
+    def _widens(self, mode: Mode) -> bool:
+        return self.has_half_state and mode.widens and (self.backend.widens or self.mode.half_weights)
+
+    def _widen(self) -> None:
+        tables = {id(buffer): self._tables[name] for name, buffer in self.rounded_tables().items()}
+        for parameter in self.parameters.values():
+            if parameter.dtype in HALF:
+                parameter.data = parameter.data.float()
+        for module in self.model.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer.dtype in HALF:
+                    module._buffers[name] = tables.get(id(buffer), buffer).to(torch.float32, copy=True)
+
     def use_regions(self, added: Regions) -> None:
         if added != self.added_regions:
             regions.remove(self.model)
@@ -78,7 +106,7 @@ class LiveModel:
 
     def snapshot(self) -> Snapshot:
         weights = tuple(p.detach().to("cpu", copy=True) for p in self.parameters.values())
-        return Snapshot(weights, self.attributes.capture(), RandomState.capture())
+        return Snapshot(weights, self.attributes.capture(), RandomState.capture(), self.generators.capture())
 
     def rewind(self, snapshot: Snapshot) -> None:
         """Go back for good, to train from there."""
@@ -87,24 +115,25 @@ class LiveModel:
             parameter.data.copy_(value)
         self.attributes.restore(snapshot.attributes)
         snapshot.random.restore()
+        self.generators.restore(snapshot.generators)
 
     @contextmanager
     def visit(self, snapshot: Snapshot | None, mode: Mode, added: Regions | None = None) -> Iterator[None]:
         """Be at `snapshot` (or stay) for a while, with the weights that `mode` needs, and then come back."""
         now = [(p, p.data, p.grad) for p in self.parameters.values()]
         attributes, random, in_force = self.attributes.capture(), RandomState.capture(), self.added_regions
-        widen = self.mode.half_weights and not mode.half_weights
+        generators = self.generators.capture()
         try:
             self.use_regions(in_force if added is None else added)
             self.zero_grad()
             for (parameter, data, _), value in zip(now, snapshot.weights if snapshot else [n[1] for n in now]):
-                dtype = torch.float32 if widen and data.is_floating_point() else data.dtype
-                parameter.data = value.to(data.device, dtype, copy=True)
+                parameter.data = value.to(data.device, data.dtype, copy=True)
             if snapshot is not None:
                 self.attributes.restore(snapshot.attributes)
                 snapshot.random.restore()
-            if widen:
-                self.model.float()
+                self.generators.restore(snapshot.generators)
+            if self._widens(mode):
+                self._widen()
             yield
         finally:
             self.zero_grad()
@@ -112,6 +141,7 @@ class LiveModel:
                 parameter.data, parameter.grad = data, grad
             self.attributes.restore(attributes)
             random.restore()
+            self.generators.restore(generators)
             self.use_regions(in_force)
 
 
@@ -136,9 +166,12 @@ class ModelStep:
         return copy.deepcopy(self.batch)
 
     def run(self, how: Replay) -> StepResult:
-        live, batch, result, terms = self.live, self.load(), StepResult(), Terms()
+        live, result, terms = self.live, StepResult(), Terms()
         with live.visit(self.start, how.mode, how.regions):
-            with self._running(how):
+            batch = self.load()
+            if isinstance(how.watch, Tracer):
+                how.watch.note_tables(live.rounded_tables())
+            with self._running(how) as arithmetic:
                 try:
                     terms = live.forward(batch, how.mode, self.training)
                     if self.training and (total := live.total(terms)).requires_grad:
@@ -152,25 +185,27 @@ class ModelStep:
             result.terms = {name: term.item() for name, term in terms.items()}
             result.grads = {name: sketch(grad) / how.loss_scale for name, grad in grads.items()}
             result.bad_buffer = first_nonfinite(live.buffers.now())
-            if isinstance(how.watch, Tracer) and not result.ok:
+            result.widened = isinstance(arithmetic, Widening) and (arithmetic.acted or live.has_half_state)
+            if isinstance(how.watch, Tracer):
+                result.writers = {name: op for name, term in terms.items() if (op := how.watch.writer(term))}
                 writers = map(how.watch.writer, (*terms.values(), *grads.values()))
                 result.origin = next((op.origin for op in writers if op is not None and op.origin), None)
         return result
 
     @contextmanager
-    def _running(self, how: Replay) -> Iterator[None]:
+    def _running(self, how: Replay) -> Iterator[Any]:
         with ExitStack() as stack:
             if not self.training:
                 for module in self.model.modules():
                     stack.callback(setattr, module, "training", module.training)
                 self.model.eval()
                 stack.enter_context(torch.no_grad())
-            stack.enter_context(self.live.backend.arithmetic(how.mode))
+            arithmetic = stack.enter_context(self.live.backend.arithmetic(how.mode))
             if self.same_dropout and not self.live.backend.emulated:
                 stack.enter_context(SameDropout())
             if how.watch is not None:
                 stack.enter_context(how.watch)
-            yield
+            yield arithmetic
 
     def nudged(self, seed: int, rounding: float) -> Step:
         generator = torch.Generator().manual_seed(seed)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from amptune.diagnosis.trace.sites import NOWHERE, Site, Sites
-from amptune.diagnosis.trace.tracer import NonFinite
+from amptune.diagnosis.trace.tracer import NonFinite, Op
 from amptune.formats.allowlist import Region
 from amptune.formats.modes import Mode
 from amptune.runtime.compat import OperatorMode
@@ -37,6 +37,8 @@ class StepResult:
     error_site: Site = NOWHERE
     bad_buffer: str | None = None
     origin: NonFinite | None = None  # of the first term or gradient that is not finite, if a tracer watched
+    writers: dict[str, Op] = field(default_factory=dict)  # of each term, if a tracer watched
+    widened: bool = False  # the workload asked for a half type, and was given fp32
 
     @property
     def bad_term(self) -> str | None:

@@ -7,39 +7,28 @@ at the half type's rounding level.
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
-from amptune.diagnosis import blame, headroom
-from amptune.diagnosis.blame import Blame, Traced, term_gap
+from amptune.diagnosis import blame, gaps, headroom
+from amptune.diagnosis.blame import Blame, Traced
+from amptune.diagnosis.gaps import Gaps, Quantity
 from amptune.diagnosis.step import Regions, Replay, Step, StepResult
-from amptune.diagnosis.trace.deviation import deviations
+from amptune.diagnosis.trace.deviation import Deviation, ancestors, deviations
 from amptune.diagnosis.trace.sites import Site
+from amptune.diagnosis.trace.ties import Choices
 from amptune.diagnosis.trace.tracer import NonFinite, Tracer
 from amptune.emulation.backend import half_dtype
 from amptune.formats.modes import FP32, INITIAL_SCALE, MIN_SCALE, Mode
 
-GRADIENT_LIMIT = 0.2  # |g_half - g_twin| / |g_twin|
-TERM_LIMIT = 0.25
-STRICTER = 0.25  # both limits shrink by this once whole numbers are seen to round
-PARAMETER_LIMIT = 0.5  # of one parameter's gradient, where the trace shows underflow
-FAINTEST = 1e-10  # a gradient below this (rms) moves no weight, even under Adam
-MINOR_TERM = 1e-3  # a term under this share of the loss is judged by its gradient alone
 FLOORS = 10.0
 FLOOR_DRAWS = 3
 SCALE_STRIDE = 256.0
-
-
-class Quantity(NamedTuple):
-    """What is compared: a loss term, one parameter's gradient, or with neither the whole gradient."""
-
-    term: str | None = None
-    parameter: str | None = None
-
-
-Gaps = dict[Quantity, float]  # relative distances from the twin
+CLEAR_JUMP = 0.15  # an operator less wrong than this is no lead, where the floor or a tie could explain the error
+UNDERFLOWED = 0.5  # of one parameter's gradient, to count as lost
+REPEATS = 0.02  # two twins may differ by this, since a GPU adds in no fixed order
+REPEATS_CHECKED = 2  # steps, besides those that are about to be blamed
 
 
 @dataclass(frozen=True)
@@ -52,20 +41,28 @@ class Comparison:
     clear: bool = False  # the silent fault stands out from the floor
     located: bool = False  # and arithmetic, not a flipped choice, is behind it
     jump: float = 0.0  # the error of the operator that is blamed for it
-    gap: float = 0.0  # the gradient's or a term's distance from the twin, whichever is larger
+    parameter: str | None = None  # if only its gradient shows the silent fault
+    distances: tuple[Gaps, Gaps] = field(default_factory=lambda: ({}, {}))  # as it ran, and with its ties settled
+    unrepeatable: bool = False  # two twins differ, so its distance from them proves nothing
     peaks: headroom.Peaks = field(default_factory=dict)
     half_work: dict[Site, int] = field(default_factory=dict)
     work: int = 0
+
+    def distance(self, parameter: str | None, settled: bool) -> float:
+        own = self.distances[settled]
+        return own.get(Quantity(parameter=parameter), 0.0) if parameter else gaps.overall(own)
 
 
 class Twins:
     """Compares steps in `mode` with their twins. It remembers the twins, and the loss scale that last worked."""
 
     def __init__(self, mode: Mode) -> None:
-        self.mode, self.rounding = mode, torch.finfo(half_dtype(mode)).eps / 2
+        self.mode, self.dtype = mode, half_dtype(mode) if mode.half else torch.float16
+        self.rounding = torch.finfo(self.dtype).eps / 2
         self.scale = INITIAL_SCALE if mode.scales_loss else 1.0
         self._twins: WeakKeyDictionary[Step, StepResult] = WeakKeyDictionary()
-        self._floors: WeakKeyDictionary[Step, list[Gaps]] = WeakKeyDictionary()
+        self._floors: WeakKeyDictionary[Step, dict[tuple[int, bool], Gaps]] = WeakKeyDictionary()
+        self._repeats: WeakKeyDictionary[Step, bool] = WeakKeyDictionary()
         self._traced: tuple[Step, float, Traced] | None = None  # traces are large: only the last is kept
 
     def of(self, step: Step) -> StepResult:
@@ -77,13 +74,15 @@ class Twins:
         self, step: Step, regions: Regions = (), silent: bool = True, limit: headroom.PeakLimit | None = None
     ) -> Comparison:
         """Without `silent`, only hard faults are looked for. A step whose twin fails has none of either."""
-        if not self.of(step).ok or self.mode.half is None:
+        if not self.of(step).ok or self.mode.widens or not (self.mode.half or self.of(step).widened):
             return Comparison(step)
         half = self._half(step, regions, self.scale)
         hard = self._hard(step, half, backward=False)
         if not hard and not half.result.ok:
             half = self._lower_scale(step, regions, half)
             hard = [] if half.result.ok else self._hard(step, half, backward=True)
+        if hard and hard[0].kind not in ("overflow", "refused-operator") and not self._twins_agree(step):
+            return Comparison(step, unrepeatable=True)
         if not hard and limit is not None and (above := limit.first_above(half.trace)):
             hard = [blame.for_peak(*above, limit.trend)]
         half_work: dict[Site, int] = {}
@@ -93,13 +92,21 @@ class Twins:
         found = Comparison(step, tuple(hard), peaks=headroom.peaks(half.trace), half_work=half_work, work=work)
         return self._silent(found, regions, half) if silent and step.training and not hard else found
 
-    def _half(self, step: Step, regions: Regions, scale: float, keep_samples: bool = False) -> Traced:
-        trace = Tracer(step.sites, keep_samples)
+    def _twins_agree(self, step: Step) -> bool:
+        if step not in self._repeats:
+            again = step.run(Replay(FP32))
+            self._repeats[step] = again.ok and gaps.overall(gaps.between(step, again, self.of(step))) <= REPEATS
+        return self._repeats[step]
+
+    def _half(
+        self, step: Step, regions: Regions, scale: float, keep_samples: bool = False, choices: Choices | None = None
+    ) -> Traced:
+        trace = Tracer(step.sites, keep_samples, choices)
         return Traced(step.run(Replay(self.mode, regions, scale, trace)), trace)
 
     def _traced_twin(self, step: Step, scale: float) -> Traced:
         if self._traced is None or self._traced[:2] != (step, scale):
-            self._traced, trace = None, Tracer(step.sites, keep_samples=True)
+            self._traced, trace = None, Tracer(step.sites, keep_samples=True, choices=Choices())
             self._traced = step, scale, Traced(step.run(Replay(FP32, None, scale, trace)), trace)
         return self._traced[2]
 
@@ -121,7 +128,7 @@ class Twins:
             if not (first := half.result.origin or next(iter(origins), None)):
                 return [blame.for_exception(half, self.mode)]
             own[None] = first
-        return [blame.for_nonfinite(origin, half, twin, self.mode) for origin in own.values()]
+        return [blame.for_nonfinite(origin, half, twin, self.mode, alone=len(own) == 1) for origin in own.values()]
 
     def _lower_scale(self, step: Step, regions: Regions, half: Traced) -> Traced:
         """A backward overflow that a lower loss scale removes is the scaler's business."""
@@ -146,75 +153,93 @@ class Twins:
         return half
 
     def _silent(self, found: Comparison, regions: Regions, half: Traced) -> Comparison:
-        step, twin, dtype = found.step, self.of(found.step), half_dtype(self.mode)
-        rounds_integers = any(op.lost_integers for op in half.trace.ops)
-        excess = _excess(step, half, twin, rounds_integers)
+        """The cheap questions, which clear nearly every healthy step."""
+        step, twin = found.step, self.of(found.step)
+        strict = any(op.lost_integers for op in half.trace.ops)
+        excess = gaps.past_limits(apart := gaps.between(step, half.result, twin), strict)
         if excess and self.mode.scales_loss and self.scale < INITIAL_SCALE:
             half = self._raise_scale(step, regions, half)
-            excess = _excess(step, half, twin, rounds_integers)
-        found = replace(
-            found, gap=max(gap for what, gap in _gaps(step, half.result, twin).items() if not what.parameter)
-        )
-        clear = self._above_floor(step, excess) if excess else []
-        if not clear and all(what.parameter for what in excess):
+            excess = gaps.past_limits(apart := gaps.between(step, half.result, twin), strict)
+        found = replace(found, distances=(apart, apart))
+        if not excess:
             return found
-        half = self._half(step, regions, self.scale, keep_samples=True)
-        apart = deviations(half.trace, self._traced_twin(step, self.scale).trace, dtype)
-        worst = max(clear or excess, key=lambda what: (what == Quantity(), excess[what]))
-        if worst.parameter:
-            apart = [one for one in apart if one.cause == "underflow" and one.twin_peak > FAINTEST * self.scale]
-        # A matching or a top-k that flips between near-equal scores trains just as well, and explains any
-        # distance from the twin. Beside one, only a region that removes the distance proves a fault.
-        if any(one.cause == "tie" for one in apart) and not rounds_integers:
-            clear = []
+        clear = self._above_floor(step, excess)
+        if (clear or len(self._repeats) < REPEATS_CHECKED) and not self._twins_agree(step):
+            return replace(found, unrepeatable=True)
+        if clear and (scaled := self._changed_while_scaled(step, clear)):
+            return replace(found, silent=scaled, clear=True, located=True)
+        if not (clear or strict) and all(what.parameter for what in excess):
+            return found
+        return self._locate(found, regions, excess, clear, strict)
+
+    def _changed_while_scaled(self, step: Step, clear: list[Quantity]) -> Blame | None:
+        """In fp32 a loss scale changes nothing, unless some code takes scaled gradients for true ones."""
+        if self.scale == 1:
+            return None
+        scaled = self._traced_twin(step, self.scale)
+        excess = gaps.past_limits(gaps.between(step, scaled.result, self.of(step)), strict=False)
+        if not (shared := [what for what in clear if what in excess and not what.term]):
+            return None
+        step.run(Replay(FP32, watch=(plain := Tracer(step.sites, keep_samples=True))))
+        worst = _worst(shared, excess)
+        detail = gaps.describe(worst, excess[worst], scaled.result, self.of(step))
+        return blame.for_scaling(scaled.trace, plain, self.scale, excess[worst], detail)
+
+    def _locate(
+        self, found: Comparison, regions: Regions, excess: Gaps, clear: list[Quantity], strict: bool
+    ) -> Comparison:
+        """Compare the two runs operator by operator, with the ties settled as the twin settled them."""
+        step, twin = found.step, self._traced_twin(found.step, self.scale)
+        half = self._half(step, regions, self.scale, True, choices := Choices(twin.trace.choices))
+        if choices.settled and not half.result.ok:  # the twin's choices do not fit this run
+            half = self._half(step, regions, self.scale, True)
+        elif choices.settled:
+            found = replace(found, distances=(found.distances[0], gaps.between(step, half.result, self.of(step))))
+            left = gaps.past_limits(found.distances[1], strict)
+            clear, excess = self._above_floor(step, left, twin.trace.choices), left or excess
+        apart = deviations(half.trace, twin.trace, self.dtype)
+        strict = any(op.lost_integers for op in half.trace.ops)
+        # A tie that could not be settled explains any distance. Beside one, only a region that removes the
+        # distance proves a fault.
+        tied = any(one.cause == "tie" for one in apart) and not strict
         apart = [one for one in apart if one.cause != "tie"]
-        if not apart and not worst.parameter and clear:
-            apart = deviations(half.trace, self._traced_twin(step, self.scale).trace, dtype, gradual=True)
+        worst = _worst(clear or list(excess), excess)
+        if worst.parameter:
+            apart = [one for one in apart if clear and self._spoils_a_layer(one, excess[worst])]
+        elif not apart and clear and not tied:
+            apart = deviations(half.trace, twin.trace, self.dtype, gradual=True)
         if not apart:
             return found
-        detail = (
-            f"the gradient{f' of {worst.parameter}' * bool(worst.parameter)} is off by {excess[worst]:.0%} from fp32's"
-        )
-        if term := worst.term:
-            detail = f"{term} is {half.result.terms.get(term, 0.0):.4g}; in fp32 it is {twin.terms[term]:.4g}"
+        detail = gaps.describe(worst, excess[worst], half.result, self.of(step))
         return replace(
             found,
-            silent=blame.for_deviation(apart, half, twin, max(excess.values()), detail, self.mode),
-            clear=bool(clear),
+            silent=blame.for_deviation(
+                apart, half, twin, max(excess[what] for what in clear or excess), detail, self.mode
+            ),
+            clear=bool(clear) and not tied,
             jump=max(one.error for one in apart[:3]),
-            located=apart[0].cause in ("arithmetic", "underflow") or rounds_integers,
+            located=apart[0].cause in ("arithmetic", "underflow") or strict,
+            parameter=worst.parameter,
         )
 
-    def _above_floor(self, step: Step, excess: Gaps) -> list[Quantity]:
-        floors, clear = self._floors.setdefault(step, []), list(excess)
-        for draw in range(FLOOR_DRAWS):
-            if draw == len(floors):
-                floors.append(_gaps(step, step.nudged(draw, self.rounding).run(Replay(FP32)), self.of(step)))
-            if not (clear := [what for what in clear if excess[what] > FLOORS * floors[draw].get(what, 0.0)]):
-                break
+    def _spoils_a_layer(self, one: Deviation, gap: float) -> bool:
+        """Sums in the backward pass often cancel harmlessly, so one parameter's gap needs a visible cause."""
+        if one.cause == "underflow":
+            return gap > UNDERFLOWED and one.twin_peak > gaps.FAINTEST * self.scale
+        if one.op.atomic or one.op.backward:
+            return one.op.atomic
+        return one.error > CLEAR_JUMP or any(op.lost_integers or op.table for op in ancestors(one.op, 8))
+
+    def _above_floor(self, step: Step, excess: Gaps, choices: Choices | None = None) -> list[Quantity]:
+        floors, clear = self._floors.setdefault(step, {}), list(excess)
+        for key in ((draw, choices is not None) for draw in range(FLOOR_DRAWS) if clear):
+            if key not in floors:
+                watch = Tracer(step.sites, choices=Choices(choices)) if choices else None
+                nudged = step.nudged(key[0], self.rounding).run(Replay(FP32, watch=watch))
+                floors[key] = gaps.between(step, nudged, self.of(step))
+            clear = [what for what in clear if excess[what] > FLOORS * floors[key].get(what, 0.0)]
         return clear
 
 
-def _excess(step: Step, half: Traced, twin: StepResult, strict: bool) -> Gaps:
-    """The quantities in which `half` is past its absolute limit."""
-    underflows = any(op.backward and op.underflows for op in half.trace.ops)
-
-    def limit(what: Quantity) -> float:
-        if what.parameter:
-            return PARAMETER_LIMIT if underflows else math.inf
-        return (TERM_LIMIT if what.term else GRADIENT_LIMIT) * (STRICTER if strict else 1)
-
-    return {what: gap for what, gap in _gaps(step, half.result, twin).items() if gap > limit(what)}
-
-
-def _gaps(step: Step, other: StepResult, twin: StepResult) -> Gaps:
-    major = MINOR_TERM * sum(map(abs, twin.terms.values()))
-    gaps = {Quantity(term=t): term_gap(other.terms.get(t, 0.0), v) for t, v in twin.terms.items() if abs(v) > major}
-    distance = size = 0.0
-    parameters = dict(step.model.named_parameters())
-    for name, grad in twin.grads.items():
-        apart, length = (other.grads.get(name, 0 * grad) - grad).norm().item(), grad.norm().item()
-        distance, size = math.hypot(distance, apart), math.hypot(size, length)
-        if length > FAINTEST * math.sqrt(parameters[name].numel()):
-            gaps[Quantity(parameter=name)] = apart / length
-    return {**gaps, Quantity(): distance / size if size else 0.0}
+def _worst(among: list[Quantity], excess: Gaps) -> Quantity:
+    return max(among, key=lambda what: (what == Quantity(), not what.parameter, excess[what]))

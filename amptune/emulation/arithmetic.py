@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from amptune.emulation import atomics
 from amptune.runtime.compat import HALF, OperatorMode, operator_name, result_aliases, tensors_in
 
 
@@ -82,6 +83,10 @@ class HalfArithmetic(OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         plan = _plan(func)
+        if atomics.adds_atomically(plan.name, args, kwargs) and args[0].dtype == args[3].dtype in HALF:
+            func(args[0].to(torch.float32), *args[1:3], args[3].float(), *args[4:], **kwargs)  # checks the arguments
+            totals = atomics.accumulate(plan.name, args, kwargs)
+            return args[0].copy_(totals) if plan.written else totals
         if plan.stock:
             return func(*args, **kwargs)
         tensors = list(tensors_in((*args, *kwargs.values()) if kwargs else args))

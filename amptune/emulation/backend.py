@@ -12,6 +12,7 @@ import torch
 from amptune.emulation import policy
 from amptune.emulation.arithmetic import HalfArithmetic
 from amptune.emulation.scaler import EmulatedScaler
+from amptune.emulation.widening import Widening
 from amptune.errors import AmptuneError
 from amptune.formats.modes import Mode
 from amptune.runtime.tf32 import tf32
@@ -42,6 +43,8 @@ def has_gpu() -> bool:
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
+    widens: bool = True  # False for a workload that runs only with the half types that it asks for
+    own_halves: bool = False  # the workload asks for half types even in fp32
 
     @classmethod
     def detect(cls, local_rank: int = 0) -> "Backend":
@@ -58,10 +61,13 @@ class Backend:
         return self.device.type != "cuda"
 
     @contextmanager
-    def arithmetic(self, mode: Mode) -> Iterator[None]:
-        """Wrap both passes, and the optimizer where weights are half."""
-        with tf32(mode.tf32), HalfArithmetic() if self.emulated and mode.half else nullcontext():
-            yield
+    def arithmetic(self, mode: Mode) -> Iterator[Any]:
+        """Wrap both passes, and the optimizer where weights are half. Gives the dispatch mode, if one is needed."""
+        own = HalfArithmetic() if self.emulated and (mode.half or self.own_halves) else None
+        if mode.widens and self.widens:
+            own = Widening()  # type: ignore[assignment]
+        with tf32(mode.tf32), own or nullcontext():
+            yield own
 
     def autocast(self, mode: Mode) -> AbstractContextManager[Any]:
         """Wrap the forward pass."""

@@ -14,6 +14,7 @@ class Mode:
     half: str | None = None  # the torch dtype's name
     autocast: bool = False
     tf32: bool | None = None  # None leaves torch's defaults
+    widens: bool = False  # it stays in fp32 even where the user's code or weights ask for a half type
 
     @property
     def half_weights(self) -> bool:
@@ -39,7 +40,7 @@ MODES = {
         Mode("pure-bf16", "bfloat16"),
     )
 }
-FP32 = MODES["fp32"]
+FP32 = Mode("fp32", tf32=False, widens=True)  # of twins and controls; MODES["fp32"] is what a user would run
 
 
 def mode_name(text: object) -> str:

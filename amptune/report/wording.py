@@ -72,6 +72,9 @@ def choices_table(result: Result) -> tuple[list[str], list[list[str]]]:
         ]
         for choice in result.choices
     ]
+    for costly in (finding for finding in result.findings if finding.costly_cure):
+        figures = [str(len(costly.costly_cure)), figure(costly.half_share, ".1%"), "-", "not timed"]
+        rows.append([f"{costly.precision} with its costly cure", "not trained", *figures])
     return ["best of each precision", "outcome", "regions", "half share", memory, "samples/s"], rows
 
 

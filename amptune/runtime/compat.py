@@ -50,6 +50,10 @@ def set_autocast_everywhere(enabled: bool, dtype: torch.dtype) -> None:
         torch.set_autocast_gpu_dtype(dtype)
 
 
+def in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None  # type: ignore[attr-defined]
+
+
 def is_compiling() -> bool:
     return _DYNAMO_TRACES_REGIONS and torch.compiler.is_compiling()
 

@@ -41,6 +41,10 @@ def reroute(function: FunctionType, through: Callable[..., Any]) -> None:
     function.__kwdefaults__ = {"_amptune_through": through, _ORIGINAL: original}
 
 
+def rerouted_through(function: FunctionType) -> Any:
+    return (function.__kwdefaults__ or {}).get("_amptune_through")
+
+
 def restore(function: FunctionType) -> None:
     original = function.__dict__.pop(_ORIGINAL, None)
     if original is not None:

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from amptune.errors import AmptuneError, suggest
 from amptune.formats import allowlist as allowlist_file
 from amptune.formats.allowlist import Region
-from amptune.runtime import compat, functions
+from amptune.runtime import compat, functions, half_weights
 from amptune.runtime.upcast import Upcast
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,6 +43,8 @@ def apply(model: Model, allowlist: Entries) -> Model:
         _install(region, found)
     if regions:
         vars(root)[_APPLIED] = _Applied(tuple(dict.fromkeys((*applied(root), *regions))))
+        vars(root).setdefault("_apply", _FollowCasts(root))
+        _follow_weights(root)
     return model
 
 
@@ -57,6 +59,9 @@ def remove(model: nn.Module) -> None:
                 del target.forward
                 if forward.inner is not None:
                     target.forward = forward.inner
+    half_weights.cast_inputs(root, wanted=False)
+    if isinstance(vars(root).get("_apply"), _FollowCasts):
+        del root._apply
 
 
 def applied(model: nn.Module) -> tuple[Region, ...]:
@@ -103,6 +108,33 @@ def _targets(root: nn.Module, region: Region) -> list[Any]:
         raise AmptuneError(f"the fp32 entry `{region}` matches nothing: {error}") from None
 
 
+def _follow_weights(root: nn.Module) -> None:
+    """Half weights need more than fp32 weights do, which should not pay for it."""
+    half = half_weights.has_half_weights(root)
+    forwards = {m: f for m in root.modules() if isinstance(f := vars(m).get("forward"), _Fp32Forward)}
+    half_weights.cast_inputs(root, half and bool(applied(root)), skip=forwards)
+    for forward in forwards.values():
+        forward.call.widens_weights = half
+    if half and applied(root):
+        vars(root)[_APPLIED].half = True
+    for region in applied(root) if half else ():  # a function serves other models too, so it never goes back
+        for function in functions.resolve(region.target) if region.kind == "function" else ():
+            if call := functions.rerouted_through(function):
+                call.widens_weights = True
+
+
+class _FollowCasts:
+    """Stands in for the model's `_apply`, so that it may be cast after its regions were applied."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+
+    def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
+        type(self.root)._apply(self.root, *args, **kwargs)
+        _follow_weights(self.root)
+        return self.root
+
+
 def _install(region: Region, targets: list[Any]) -> None:
     for target in targets:
         if isinstance(target, FunctionType):
@@ -115,6 +147,8 @@ def _install(region: Region, targets: list[Any]) -> None:
 
 
 class _Fp32Call:
+    widens_weights = False
+
     def __init__(self, region: Region, keep: int = 0) -> None:
         self.regions: tuple[Region, ...] = (region,)  # overlapping patterns can name one module
         self.body_only = region.body_only
@@ -122,6 +156,13 @@ class _Fp32Call:
 
     @compat.eager_on_old_torch
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.widens_weights:
+            return self._run(function, args, kwargs)
+        given = [m for m in (getattr(function, "__self__", None), *args, *kwargs.values()) if isinstance(m, nn.Module)]
+        with half_weights.widened(given if self.body_only else {inner for m in given for inner in m.modules()}):
+            return self._run(function, args, kwargs)
+
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         upcast = Upcast()
         args = (*args[: self.keep], *upcast(args[self.keep :]))
         kwargs = {name: upcast(value) for name, value in kwargs.items()}
@@ -192,6 +233,9 @@ class _Fp32Forward:
         return self.inner or type(self.owner).forward.__get__(self.owner)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.call.widens_weights and self.inner is not None:  # which need not be bound to its owner
+            with half_weights.widened(self.owner.modules()):
+                return self.call(self.inner, *args, **kwargs)
         return self.call(self.__wrapped__, *args, **kwargs)
 
 
@@ -199,13 +243,15 @@ class _Applied:
     """Rides on the model, and puts its function regions back when another process unpickles it."""
 
     def __init__(self, regions: tuple[Region, ...]) -> None:
-        self.regions = regions
+        self.regions, self.half = regions, False  # the latter: its model has had half weights
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Applied":
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.regions = state["regions"]
+        self.regions, self.half = state["regions"], state.get("half", False)
         for region in self.regions:
             if region.kind == "function":
-                _install(region, functions.resolve(region.target))
+                _install(region, found := functions.resolve(region.target))
+                for function in found:
+                    functions.rerouted_through(function).widens_weights = self.half

@@ -29,6 +29,7 @@ class Plan(Record):
 
     # Each stage has its own fixed values of these, so the key can leave them out.
     measure: bool = True  # walk the sampler, and measure memory and the half share
+    true_fp32: bool = False  # a reference: the workload's own half types are widened too
     seen_before: bool = False  # an earlier trial has probed these settings at their first weights
     budgeted: bool = False  # it counts against `budget.trials`
     candidate: bool = False  # its settings can win
@@ -38,7 +39,7 @@ class Plan(Record):
     @property
     def key(self) -> str:
         """Equal for equal plans, across machines and releases."""
-        implied = {"measure", "seen_before", "budgeted", "candidate", "repairs", "margin"}
+        implied = {"measure", "true_fp32", "seen_before", "budgeted", "candidate", "repairs", "margin"}
         text = json.dumps(self.model_dump(mode="json", exclude_defaults=True, exclude=implied), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -42,6 +42,8 @@ class Finding(Record):
     step: int | None = None
     rank: int | None = None
     cured_by: RegionEntry | None = None
+    costly_cure: tuple[RegionEntry, ...] = ()  # regions that cure it, but leave under half the work in half precision
+    half_share: float | None = None  # with those
 
     @property
     def place(self) -> str:
@@ -135,6 +137,8 @@ class Facts(Record):
     samples_scanned: int
     hard: tuple[HardSamples, ...] = ()
     warmup_steps: int = 0
+    own_halves: bool = False  # it has half weights or casts, whatever the precision
+    true_twins: bool = True  # False if the workload runs only with the half types that it asks for
     adaptive: bool = False  # Adam-like: the rate scales with the square root of the batch size
     sources: dict[str, str] = {}  # digests of the user's own modules, and of the resolved framework config
     seconds: float = 0.0  # to build the workload and take a step

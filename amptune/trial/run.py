@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from amptune.diagnosis.causes import does_not_repeat
 from amptune.diagnosis.cure.search import Cure, FailedStep, extend
 from amptune.diagnosis.headroom import LIMIT, TREND_BELOW
 from amptune.diagnosis.probe import probe
@@ -122,6 +123,8 @@ class Trial:
         self.live.use_regions(self.cure.regions)
         if isinstance(diagnosis.fails_in_fp32, ModelStep):
             return self._fails_in_fp32(diagnosis.fails_in_fp32)
+        if diagnosis.unrepeatable is not None:
+            return Verdict("untested", does_not_repeat(diagnosis.unrepeatable))
         return Verdict("diverged") if self.cure.incurable else None
 
     def _fails_in_fp32(self, step: ModelStep) -> Verdict:

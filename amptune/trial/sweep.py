@@ -8,9 +8,8 @@ from typing import Any
 
 from amptune.diagnosis.replay import Snapshot
 from amptune.diagnosis.step import Replay, StepResult
-from amptune.diagnosis.trace.meter import in_backward
 from amptune.diagnosis.trace.tracer import extent
-from amptune.runtime.compat import HALF, OperatorMode, no_dispatch, operator_name, tensors_in
+from amptune.runtime.compat import HALF, OperatorMode, in_backward, no_dispatch, operator_name, tensors_in
 from amptune.study.records import Finding
 from amptune.trial.ranks import missing_term, unused_parameters
 from amptune.workloads.steps.batches import BatchId

@@ -16,7 +16,7 @@ class Plans:
 
     def control(self, settings: Settings, **changes: Any) -> Plan:
         """True fp32, whatever memory that takes."""
-        return self._plan("control", settings.but(precision="fp32", fp32=()), measure=False, **changes)
+        return self._plan("control", settings.but(precision="fp32", fp32=()), measure=False, true_fp32=True, **changes)
 
     def repair(self, settings: Settings) -> Plan:
         return self.control(settings).model_copy(update={"stage": "repair", "budgeted": True, "repairs": True})
@@ -32,7 +32,9 @@ class Plans:
         return self._real("confirm", settings, probe, seen_before=True, **changes)
 
     def margin(self, settings: Settings, **changes: Any) -> Plan:
-        return self._plan("margin", settings, measure=False, margin=True, **changes)
+        return self._plan(
+            "margin", settings, measure=False, margin=True, true_fp32=settings.precision == "fp32", **changes
+        )
 
     def replay(self, settings: Settings) -> Plan:
         return self._real("replay", settings, True, steps=0, ranks=1)

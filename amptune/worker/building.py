@@ -10,11 +10,17 @@ from amptune.workloads.steps.live_task import LiveTask
 
 
 def build_task(
-    workload: Workload, settings: Settings, seed: int, backend: Backend, heartbeat: Callable[[], None], rank: int = 0
+    workload: Workload,
+    settings: Settings,
+    seed: int,
+    backend: Backend,
+    heartbeat: Callable[[], None],
+    rank: int = 0,
+    true_fp32: bool = False,
 ) -> LiveTask:
     """Every rank builds from the same seed, and then draws its own random numbers."""
     workload.check(settings)  # imports the user's code, which may set a seed of its own
     seed_everything(seed)
-    live = LiveTask(workload.build(settings), settings, backend, heartbeat)
+    live = LiveTask(workload.build(settings), settings, backend, heartbeat, true_fp32)
     seed_everything(seed + 7919 * (rank + 1))
     return live

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -82,6 +83,8 @@ def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Ca
     gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
     if job.ranks > 1 or (gpus > 1 and job.kind in ("inspect", "trial")):  # the user's code may call collectives
         ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend)
+    if job.facts is not None:
+        backend = replace(backend, widens=job.facts.true_twins, own_halves=job.facts.own_halves)
     workload = open_workload(job.spec.workload, backend.device)
     if job.kind == "read":
         return Reply(base=workload.complete(job.spec.base))
@@ -101,7 +104,7 @@ def _trial(
     workload: Workload, job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]
 ) -> TrialRecord:
     assert job.plan and job.facts
-    live = build_task(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank)
+    live = build_task(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank, job.plan.true_fp32)
     reporter = Reporter()
     if rank == 0:
         steps = (folder / study_folder.STEPS).open("a", buffering=1)

@@ -9,12 +9,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from amptune.diagnosis.trace.sites import is_users, short_path
 from amptune.emulation.backend import Backend
+from amptune.emulation.widening import Widening
 from amptune.errors import AmptuneError, suggest
 from amptune.formats.modes import FP32
 from amptune.formats.terms import names_term
@@ -56,10 +58,9 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
     began, spec = time.monotonic(), job.spec
     base = workload.complete(spec.base)
     _check_space(workload, spec, base)
-    live = build_task(workload, base.but(precision="fp32", fp32=()), spec.seed, backend, heartbeat)
+    live, terms, untested = _first_steps(workload, base, spec.seed, backend, heartbeat)
     with _about("base", "fp32"):
         regions.apply(live.model, base.fp32)
-    terms = _loss_terms(live, spec.seed)
     for section, patterns in (("base", base.loss_weights), ("space", spec.space.loss_weights)):
         for pattern in patterns:
             if terms and not any(names_term(pattern, term) for term in terms):
@@ -89,7 +90,9 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
         sources={**own, "the config with all that it inherits": workload.fingerprint()},
         seconds=seconds,
         steps_run=live.passes,
-        untested=workload.untested(),
+        own_halves=live.backend.own_halves or live.has_half_state,
+        true_twins=live.backend.widens,
+        untested=(*workload.untested(), *untested),
     )
     return Reply(facts=facts, modules=installed)
 
@@ -113,16 +116,41 @@ def _check_space(workload: Workload, spec: Spec, base: Settings) -> None:
         raise SpecMistake(("space", "gpus" if spec.space.gpus else "batch_size"), problem)
 
 
+def _first_steps(
+    workload: Workload, base: Settings, seed: int, backend: Backend, heartbeat: Callable[[], None]
+) -> tuple[LiveTask, tuple[str, ...], list[str]]:
+    """The task, its loss terms, and what cannot be tested. Some kernels, such as FlashAttention's, refuse fp32."""
+    settings = base.but(precision="fp32", fp32=())
+    live = build_task(workload, settings, seed, backend, heartbeat, true_fp32=True)
+    try:
+        return live, _loss_terms(live, seed), []
+    except AmptuneError:
+        raise
+    except Exception as error:
+        note = f"the half types that the code itself asks for, since without them it raises {error!r:.120}"
+        live = build_task(
+            workload, settings, seed, replace(backend, widens=False, own_halves=True), heartbeat, true_fp32=True
+        )
+        try:
+            return live, _loss_terms(live, seed), [note]
+        except Exception:
+            raise error from error.__cause__  # it fails either way, so its half types are not the cause
+
+
 def _loss_terms(live: LiveTask, seed: int) -> tuple[str, ...]:
     terms: dict[str, None] = {}
     errors = []
     batch_ids = batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, seed)
     for batch_id in itertools.islice(batch_ids, 4 * BATCHES_TRIED):
         try:
-            losses = live.forward(live.load(batch_id), FP32)
-            if not (total := live.total(losses)).requires_grad:
-                raise RuntimeError("no loss term depends on a trainable parameter: is it detached?")
-            total.backward()
+            batch = live.load(batch_id)
+            with live.backend.arithmetic(FP32) as arithmetic:
+                losses = live.forward(batch, FP32)
+                if isinstance(arithmetic, Widening) and arithmetic.acted:
+                    live.backend = replace(live.backend, own_halves=True)
+                if not (total := live.total(losses)).requires_grad:
+                    raise RuntimeError("no loss term depends on a trainable parameter: is it detached?")
+                total.backward()
         except Exception as error:
             if is_out_of_memory(error):
                 return ()  # proves nothing: half precision or a smaller batch may fit

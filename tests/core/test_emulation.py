@@ -195,3 +195,15 @@ def test_the_meter_counts_flops_by_dtype_and_live_memory():
                 x @ x
     assert meter.half_share == 0.75
     assert x.nbytes <= meter.peak_bytes <= 3 * x.nbytes
+
+
+@pytest.mark.parametrize(("dtype", "stuck"), [(torch.float16, 2048), (torch.bfloat16, 256)])
+def test_atomic_sums_round_after_every_term(dtype, stuck):
+    ones, owner = torch.ones(3000, 2, dtype=dtype), (torch.arange(3000) < 10).long()
+    index, zeros = owner[:, None].expand(-1, 2), torch.zeros(2, 2, dtype=dtype)
+    table = zeros.clone().requires_grad_()
+    with running():
+        table.index_select(0, owner).backward(ones)
+        sums = [zeros.index_add(0, owner, ones), zeros.clone().scatter_add_(0, index, ones), table.grad]
+        sums.append((zeros + 5).scatter_reduce(0, index, ones, "sum", include_self=False))
+    assert all(total.tolist() == [[stuck] * 2, [10] * 2] for total in sums)

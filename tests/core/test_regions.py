@@ -169,3 +169,41 @@ def test_an_entry_that_matches_nothing_is_an_error_and_changes_nothing(net, entr
     with pytest.raises(amptune.AmptuneError, match=message):
         amptune.apply(net, [{"module": "blocks.1"}, entry])
     assert "forward" not in vars(net.blocks[1])
+
+
+def through(layer, x):
+    return layer(x.softmax(-1))
+
+
+class HalfModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.inner, self.last = (
+            nn.Linear(4, 4),
+            nn.BatchNorm1d(4),
+            nn.Linear(4, 4),
+            nn.Linear(4, 2),
+        )
+
+    def forward(self, x):
+        return self.last(through(self.inner, self.norm(self.first(x))))
+
+
+@pytest.mark.parametrize("cast_first", [True, False])
+@pytest.mark.parametrize("entry", [{"module": "first"}, {"module": "norm"}, {"function": f"{__name__}.through"}])
+def test_regions_work_on_half_weights(entry, cast_first):
+    model = HalfModel().to(torch.bfloat16 if cast_first else torch.float32)
+    keys, seen = list(model.state_dict()), []
+    original = amptune.apply(model, [entry]).to(torch.bfloat16)
+    try:
+        for model in (original, copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
+            with getattr(model, entry.get("module", "inner")).register_forward_hook(
+                lambda *call: seen.append(call[2].dtype)
+            ):
+                model(torch.randn(8, 4).bfloat16()).float().square().sum().backward()
+            assert all(p.dtype == p.grad.dtype == torch.bfloat16 for p in model.parameters())
+            assert model.norm.running_mean.any() and list(model.state_dict()) == keys
+    finally:
+        regions.remove(original)
+    assert seen == [torch.float32] * 3
+    assert not original.last._forward_pre_hooks

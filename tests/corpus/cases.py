@@ -97,6 +97,10 @@ CURED = [
     _cured("too little headroom", "overflowing:steady_climb", "headroom", "self.amount"),
     _cured("evaluation only", "overflowing:evaluation_only", "overflow", "1e6"),
     _cured("evaluation only", "overflowing:post_processing", "overflow", "width * height"),
+    _cured("one layer", "hidden:rounded_clock", "lost-mantissa", "seconds.type_as", precision="bf16"),
+    _cured("sums in half", "hidden:crowded_graph", "lost-mantissa", "scatter_add_", precision="bf16"),
+    _cured("beside a tie", "hidden:rounded_cell_numbers", "lost-mantissa", "cell = ", precision="bf16"),
+    _cured("frozen half weights", "hidden:loud_frozen_trunk", "overflow", None),
 ]
 
 NOT_PRECISION = [
@@ -116,6 +120,9 @@ NOT_PRECISION = [
     ),
     Case("half optimizer", "not_precision:half_adam", ("optimizer",), base={"precision": "pure-fp16"}),
     Case("half optimizer", "not_precision:half_rmsprop", ("optimizer",), base={"precision": "pure-fp16"}),
+    Case("written cast", "hidden:written_cast", ("overflow",), "torch.float16", base={"precision": "bf16"}),
+    Case("rounded table", "hidden:rounded_table", ("lost-mantissa",), "frequencies", base={"precision": "pure-bf16"}),
+    Case("scaled gradients", "hidden:clipped_in_backward", ("scaled-gradient",), "clamp(max=1)"),
 ]
 
 HEALTHY = [
@@ -133,6 +140,16 @@ HEALTHY = [
     }.items()
     for function in functions.split()
     for precision in ("fp16", "bf16")
+]
+HEALTHY += [
+    Case(row, f"hidden:{function}", base={"precision": precision})
+    for row, function, precision in (
+        ("rounding tie", "exact_cell_numbers", "bf16"),
+        ("rounding tie", "binary_codes", "bf16"),
+        ("own half types", "harmless_cast", "fp16"),
+        ("own half types", "frozen_trunk", "fp16"),
+        ("own generators", "own_generators", "bf16"),
+    )
 ]
 
 # Real models from Hugging Face: outside `make test`, inside CI.

@@ -16,6 +16,7 @@ from amptune.runtime.regions import module_paths
 
 MIN_HALF_SHARE = 0.5  # a list that leaves less is no cure
 CHEAP = 0.02  # costs closer than this share of the work are equal, and the nearer region wins
+MAX_PARTS = 16  # into which a model is cut, when no region near a fault cures it
 MAX_CANDIDATES = 10  # a fault
 FOLD_FROM = 3  # layers with one fault; the rest will follow
 
@@ -68,7 +69,7 @@ def propose(blame: Blame, comparison: Comparison, min_share: float = MIN_HALF_SH
     now = share_with([], comparison)
     blamed = {region for region in regions if covers(region, own)}
     whole = sorted(
-        (region for region in regions if shares[region] >= min_share),
+        (region for region in regions if shares[region] >= min(min_share, now - CHEAP)),
         key=lambda region: (int((now - shares[region]) / CHEAP), region not in blamed),
     )
     # Last, arithmetic written inline in a function that also calls most of the model.
@@ -92,6 +93,35 @@ def fold(regions: Sequence[Region], new: Region, model: nn.Module, comparison: C
     if alike and named >= min(FOLD_FROM, len(matched)) and share_with(folded, comparison) >= MIN_HALF_SHARE:
         return folded
     return plain
+
+
+def parts_of(model: nn.Module, comparison: Comparison) -> list[Region]:
+    """Regions that together hold the whole model, the dearest first. Repeated layers share their patterns."""
+    paths = module_paths(model)
+
+    def modules(part: Region) -> dict[str, nn.Module]:
+        return {path: module for path, module in paths if part.matches(path)}
+
+    def inside(target: str, owners: list[nn.Module]) -> list[Region]:
+        children = [(name, child) for owner in owners for name, child in owner.named_children()]
+        repeated = len({type(child) for _, child in children}) == 1 and all(name.isdigit() for name, _ in children)
+        names = ["*"] if repeated else dict.fromkeys(name for name, _ in children)
+        found = []
+        for part in (Region("module", f"{target}.{name}".lstrip(".")) for name in names):
+            own = list(modules(part).values())
+            never_called = any(type(module).forward is nn.Module.forward for module in own)
+            found += inside(part.target, own) if never_called else [part] * bool(own)
+        return found
+
+    parts, whole = inside("", [model]), {site.module for site in comparison.half_work}
+    while len(parts) < MAX_PARTS:
+        # A module that multiplies matrices in its own `forward`, as attention does, is more than its children.
+        cuts = ((p, inside(p.target, list(modules(p).values()))) for p in parts if whole.isdisjoint(modules(p)))
+        cut = min((c for c in cuts if c[1]), key=lambda c: share_with([c[0]], comparison), default=None)
+        if cut is None or share_with([], comparison) - share_with([cut[0]], comparison) < CHEAP:
+            break
+        parts = [*(part for part in parts if part != cut[0]), *cut[1]]
+    return sorted(parts, key=lambda part: share_with([part], comparison))
 
 
 def _shape(region: Region) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from amptune.diagnosis import gaps
 from amptune.diagnosis.blame import Blame
 from amptune.diagnosis.cure import candidates
 from amptune.diagnosis.cure.minimise import minimise
@@ -21,6 +22,7 @@ SMALL_REGION = 0.75  # the half share that a region on a hunch must leave
 HUNCH_GAIN = 4.0  # and the factor by which it must cut the error
 HUNCH_CANDIDATES = 3
 MAX_FINDINGS = 12
+NOTHING_LEFT = 0.02  # a half share under this is fp32 by another name
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,9 @@ class FailedStep:
             self.tried[frozenset(regions)] = twins.compare(self.step, regions, self.silent, self.limit)
         return self.tried[frozenset(regions)]
 
+    def share(self, twins: Twins, regions: Regions) -> float:
+        return candidates.share_with([], self.compare(twins, regions))
+
     def blames(self, twins: Twins, regions: Regions) -> tuple[Blame, ...]:
         found = self.compare(twins, regions)
         return found.hard or ((found.silent,) if found.silent and (found.clear or self.hunch) else ())
@@ -51,7 +56,9 @@ class Cure:
     failed: tuple[FailedStep, ...] = ()
     # By line: what was blamed, in which step, and the region that uncovered it.
     blamed: dict[object, tuple[Blame, Step, Region | None]] = field(default_factory=dict)
+    cured_by: dict[object, Region] = field(default_factory=dict)  # by line
     incurable: Blame | None = None
+    costly: tuple[Regions, float] | None = None  # what does cure that, and the half share that it leaves
     flaky: bool = False
     hunches: int = 0  # that have been followed
 
@@ -61,18 +68,27 @@ class Cure:
         for blame, step, behind in sorted(self.blamed.values(), key=lambda entry: entry[0] is not self.incurable):
             if blame.kind == "refused-operator" and behind is not None and behind not in self.regions:
                 continue  # the side effect of a region that was too narrow, and is gone
-            holding = (r for site in blame.suspects for r in self.regions if candidates.covers(r, site))
-            region = None if self.incurable else next(holding, self.regions[0])
-            other = "bf16" if mode.name == "fp16" else "fp32" if mode.autocast else "fp16 or bf16"
-            advice = f"cured by keeping {region} in fp32"
-            if region is None:
-                advice = "no fp32 region that leaves half the work in half precision cures this: "
-                advice += f"rewrite the line, or move it into a small function, or use {other}"
             message = blame.message + ("" if step.training else " (in evaluation mode)")
-            found.append(blame.finding(message=message, advice=advice, cured_by=region, step=step.number))
+            found.append(blame.finding(message=message, step=step.number, **self._advice(blame, mode)))
         message = "a step passed and then failed with the same allowlist, so the list was not shortened"
         flaky = Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness")
         return found[:MAX_FINDINGS] + [flaky] * self.flaky
+
+    def _advice(self, blame: Blame, mode: Mode) -> dict[str, object]:
+        other = "bf16" if mode.name == "fp16" else "fp32" if mode.autocast else "fp16 or bf16"
+        if blame is not self.incurable and (region := self.cured_by.get(_line(blame))):
+            return {"advice": f"cured by keeping {region} in fp32", "cured_by": region}
+        if blame.remedy or blame is not self.incurable:
+            return {"advice": blame.remedy or "no cure for this can be confirmed until the first fault is mended"}
+        if self.costly is None:
+            advice = f"no fp32 region cures this: rewrite the line, or move it into a small function, or use {other}"
+            return {"advice": advice}
+        regions, share = self.costly
+        advice = (
+            f"keeping {' and '.join(map(str, regions))} in fp32 cures this, but leaves only {share:.0%} of the work "
+            f"in half precision: list that in base.fp32 if it is worth it, or use {other}"
+        )
+        return {"advice": advice, "costly_cure": regions, "half_share": share}
 
 
 def extend(cure: Cure, failures: Sequence[FailedStep], twins: Twins, search: bool = True) -> Cure:
@@ -81,11 +97,16 @@ def extend(cure: Cure, failures: Sequence[FailedStep], twins: Twins, search: boo
     for failed in failures:
         finder.note(failed, cure.regions)
     found = finder.widen(cure.regions) if search else None
+    if found is None and search:
+        found = finder.narrow(cure.regions, failures[0])
+        if found and (share := failures[0].share(twins, found)) < candidates.MIN_HALF_SHARE:
+            cure, found = replace(cure, costly=(found, share) if share > NOTHING_LEFT else None), None
     cure = replace(cure, failed=finder.failed, blamed=finder.blamed)
     if found is None:
-        return replace(cure, incurable=failures[0].blames(twins, cure.regions)[0])
+        blame, step = finder.unreachable or (failures[0].blames(twins, cure.regions)[0], failures[0].step)
+        return replace(cure, incurable=blame, blamed={**cure.blamed, _line(blame): (blame, step, None)})
     regions, flaky = finder.shorten(found)
-    return replace(cure, regions=regions, flaky=cure.flaky or flaky)
+    return replace(cure, regions=regions, cured_by=finder.credit(regions), flaky=cure.flaky or flaky)
 
 
 def follow_hunch(cure: Cure, comparisons: Sequence[Comparison], twins: Twins) -> Cure:
@@ -95,10 +116,19 @@ def follow_hunch(cure: Cure, comparisons: Sequence[Comparison], twins: Twins) ->
     failures = [FailedStep(c.step, silent=True, hunch=True, tried={frozenset(cure.regions): c}) for c in comparisons]
     for region in candidates.propose(first.silent, first, SMALL_REGION)[:HUNCH_CANDIDATES]:
         wider = (*cure.regions, region)
-        pairs = zip(failures, comparisons)
-        if all(not f.blames(twins, wider) and HUNCH_GAIN * f.compare(twins, wider).gap < c.gap for f, c in pairs):
+        after = ((f.compare(twins, wider), c) for f, c in zip(failures, comparisons))
+        if all(not (new.hard or new.silent) and _much_nearer(new, old) for new, old in after):
             return extend(cure, failures, twins)
     return cure
+
+
+def _much_nearer(new: Comparison, old: Comparison) -> bool:
+    settled = gaps.past_limits(old.distances[1], strict=False) != {}  # otherwise its error goes through a choice
+    return HUNCH_GAIN * new.distance(old.parameter, settled) < old.distance(old.parameter, settled)
+
+
+def _line(blame: Blame) -> object:
+    return blame.site.code, blame.site.line
 
 
 @dataclass
@@ -109,10 +139,11 @@ class _Finder:
     failed: tuple[FailedStep, ...]
     blamed: dict[object, tuple[Blame, Step, Region | None]]
     dead_ends: int = 0
+    unreachable: tuple[Blame, Step] | None = None  # a fault that no region can reach, perhaps behind others
 
     def note(self, failed: FailedStep, regions: Regions, behind: Region | None = None) -> None:
         for blame in failed.blames(self.twins, regions):
-            self.blamed.setdefault((blame.site.code, blame.site.line), (blame, failed.step, behind))
+            self.blamed.setdefault(_line(blame), (blame, failed.step, behind))
 
     def still_failing(self, regions: Regions) -> FailedStep | None:
         return next((failed for failed in reversed(self.failed) if failed.blames(self.twins, regions)), None)
@@ -122,6 +153,8 @@ class _Finder:
         if (failed := self.still_failing(regions)) is None:
             return regions
         comparison, blame = failed.compare(self.twins, regions), failed.blames(self.twins, regions)[0]
+        if blame.remedy:
+            self.unreachable = self.unreachable or (blame, failed.step)
         options = [r for r in candidates.propose(blame, comparison) if r not in regions]
         for region in options if len(regions) < MAX_REGIONS else ():
             wider = candidates.fold(regions, region, failed.step.model, comparison)
@@ -141,6 +174,26 @@ class _Finder:
                 break
         return None
 
+    def narrow(self, regions: Regions, failed: FailedStep) -> Regions | None:
+        """From the other end, for an error that many places add to: keep all in fp32, and give back what can go."""
+        parts = candidates.parts_of(failed.step.model, failed.compare(self.twins, regions))
+        everything = tuple(dict.fromkeys((*parts, *regions)))
+        return None if self.unreachable or self.still_failing(everything) else self.shorten(everything)[0]
+
+    def credit(self, regions: Regions) -> dict[object, Region]:
+        """For each line, the region without which its fault comes back. Another fault can hide it, though."""
+        returns: dict[Region, set[object]] = {region: set() for region in regions}
+        for region in regions if len(regions) > 1 else ():
+            others = tuple(other for other in regions if other != region)
+            failed = self.still_failing(others)
+            returns[region] = set(map(_line, failed.blames(self.twins, others))) if failed else set()
+
+        def merit(region: Region, line: object, blame: Blame) -> tuple[bool, ...]:
+            covers = [candidates.covers(region, site) for site in blame.suspects]
+            return line in returns[region], covers[0], any(covers)
+
+        return {line: max(regions, key=lambda r: merit(r, line, blame)) for line, (blame, *_) in self.blamed.items()}
+
     def shorten(self, regions: Regions) -> tuple[Regions, bool]:
         """The entries that are needed, and whether a step turned out to be flaky."""
         if len(regions) < 2:
@@ -158,6 +211,8 @@ class _Finder:
 
 
 def _progress(before: Blame, after: Blame) -> bool:
+    if before.kind == after.kind == "scaled-gradient":
+        return False
     if before.error is not None and after.error is not None and after.error < before.error / 2:
         return True
     if before.error is not None and after.error is None and after.kind != "refused-operator":

@@ -7,13 +7,12 @@ from typing import Any, Literal
 
 import torch
 
+from amptune.diagnosis.trace.ties import PICKS, VISIBLE, among_scores, is_whole, relative_error
 from amptune.diagnosis.trace.tracer import Op, Tracer
 
-VISIBLE = 0.03  # relative error of one result; bf16 rounding alone gives about 0.003
 JUMP = 4.0  # times the error of its inputs
 
 _MOVES = frozenset({"_to_copy", "copy", "clone", "lift_fresh"})  # autocast adds these, so they do not line up
-_CHOICES = frozenset("argmax argmin max min topk sort kthvalue nms multinomial lift_fresh gt ge lt le eq ne".split())
 _STEEP_AT_ZERO = frozenset("log log2 log10 xlogy binary_cross_entropy div reciprocal rsqrt".split())
 
 
@@ -32,14 +31,13 @@ def deviations(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = F
 
     `gradual` is for an error that builds up without a jump: it takes any operator that adds to it.
     """
-    partners = dict(_keyed(twin.ops))
-    keys = {op: key for key, op in _keyed(half.ops)}
+    partners = paired(half, twin)
     errors: dict[Op, float] = {}
     flips: dict[Op, Op] = {}  # for each result, the first choice behind it that the twin made differently
     flushed: dict[Op, float] = {}  # results with values too small for the half type, and the largest of those
     found = []
     for op in half.ops:
-        partner = partners.get(keys.get(op))
+        partner = partners.get(op)
         flip = next((flips[parent] for parent in op.parents if parent in flips), None)
         if flip is None and partner is not None and op.checksum != partner.checksum:
             flip = op
@@ -49,14 +47,16 @@ def deviations(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = F
         if partner is None or op.sample is None or partner.sample is None:
             errors[op] = inherited if op.dtype.is_floating_point else 0.0
             continue
-        errors[op] = _relative_error(op.sample, partner.sample) if op.shape == partner.shape else 1.0
+        errors[op] = relative_error(op.sample, partner.sample) if op.shape == partner.shape else 1.0
+        if op.half and errors[op] and not inherited and not op.backward and is_whole(partner.sample):
+            op.lost_integers = op.lost_integers or not among_scores(op.peak / 2, op.dtype)  # a sum or product of them
         if op.half and op.shape == partner.shape and (lost := _largest_flushed(op.sample, partner.sample, dtype)):
             flushed[op] = lost
         if errors[op] > VISIBLE and errors[op] > (1 if gradual else JUMP) * inherited:
             if any(near.underflows for near in (op, *op.parents)) and partner.peak > 0:
                 found.append(Deviation(op, errors[op], "underflow", partner.peak))
             elif flip is not None:
-                found.append(Deviation(flip, errors[op], "tie" if _is_tie(flip, dtype) else "choice", partner.peak))
+                found.append(Deviation(flip, errors[op], "tie" if _is_tie(flip) else "choice", partner.peak))
             elif source := _flushed_into_pole(op, flushed):
                 found.append(Deviation(source, errors[op], "underflow", flushed[source]))
             else:
@@ -78,13 +78,9 @@ def _flushed_into_pole(op: Op, flushed: dict[Op, float]) -> Op | None:
     return source
 
 
-def _is_tie(choice: Op, dtype: torch.dtype) -> bool:
-    """Whether a choice flipped among scores. Indices from outside torch are taken to be a matching's.
-
-    Below 1 / eps neighbouring half values are under 1 apart; above, they are positions or ids.
-    """
-    among_scores = all(parent.peak < 1 / torch.finfo(dtype).eps for parent in choice.parents if parent.half)
-    return among_scores and choice.name in _CHOICES
+def _is_tie(choice: Op) -> bool:
+    """Whether a choice flipped among scores. Indices from outside torch are taken to be a matching's."""
+    return choice.name in PICKS and all(among_scores(p.peak, p.dtype) for p in choice.parents if p.half)
 
 
 def ancestors(op: Op, limit: int = 24) -> Iterator[Op]:
@@ -93,8 +89,14 @@ def ancestors(op: Op, limit: int = 24) -> Iterator[Op]:
     while queue and limit:
         yield (parent := queue.popleft())
         limit -= 1
-        queue.extend(p for p in parent.parents if p not in seen)
+        queue.extend(p for p in dict.fromkeys(parent.parents) if p not in seen)
         seen.update(parent.parents)
+
+
+def paired(one: Tracer, other: Tracer) -> dict[Op, Op]:
+    """For each operator of `one`, the same operator in another run of its step."""
+    partners = dict(_keyed(other.ops))
+    return {op: partners[key] for key, op in _keyed(one.ops) if key in partners}
 
 
 def _keyed(ops: list[Op]) -> Iterator[tuple[Any, Op]]:
@@ -105,10 +107,3 @@ def _keyed(ops: list[Op]) -> Iterator[tuple[Any, Op]]:
             kind = (op.backward, op.site, op.name)
             counts[kind] += 1
             yield (kind, counts[kind]), op
-
-
-def _relative_error(half: torch.Tensor, twin: torch.Tensor) -> float:
-    both = half.isfinite() & twin.isfinite()
-    half, twin = half[both].double(), twin[both].double()
-    size = max(twin.norm().item(), half.norm().item())
-    return (half - twin).norm().item() / size if size else 0.0

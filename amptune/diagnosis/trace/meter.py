@@ -34,10 +34,6 @@ def flops(name: str, args: Any, result: Any) -> int:
     return 0
 
 
-def in_backward() -> bool:
-    return torch._C._current_autograd_node() is not None  # type: ignore[attr-defined]
-
-
 class Meter(OperatorMode):
     def __init__(self) -> None:
         super().__init__()

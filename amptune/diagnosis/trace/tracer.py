@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from amptune.diagnosis.trace.calls import Calls
 from amptune.diagnosis.trace.meter import flops
 from amptune.diagnosis.trace.sites import NOWHERE, Site, Sites
+from amptune.diagnosis.trace.ties import Choices, sample
+from amptune.emulation.atomics import adds_atomically
 from amptune.runtime.compat import HALF, OperatorMode, no_dispatch, operator_name, result_aliases, tensors_in
-
-SAMPLE = 1024  # values kept of each result, to compare with the twin's
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize"})
 _ALIASES = frozenset({"_unsafe_view", "unsafe_split", "detach", "set"})
@@ -37,6 +38,8 @@ class Op:
     dtype: torch.dtype
     shape: torch.Size
     parents: list["Op"]
+    called: str = ""  # as the user wrote it; in the backward pass, its forward operator
+    hook: Site | None = None  # the user's own code that ran it in the backward pass
     low: float = 0.0  # of the finite values
     high: float = 0.0
     finite: bool = True
@@ -44,6 +47,9 @@ class Op:
     origin: "NonFinite | None" = None  # what made the infinities that it holds
     lost_constant: float | None = None  # an epsilon or clamp bound that its dtype cannot tell from 0 or 1
     lost_integers: bool = False
+    atomic: bool = False  # a sum that rounds after every term
+    asks_for_half: bool = False  # a cast to a half type, whether or not it was given one
+    table: str | None = None  # it is no operator, but this buffer, which was rounded with the model
     sample: torch.Tensor | None = None
     checksum: int | None = None  # of indices or a mask that real numbers, or code outside torch, decided
 
@@ -85,14 +91,28 @@ class NonFinite:
 
 
 class Tracer(OperatorMode):
-    def __init__(self, sites: Sites, keep_samples: bool = False) -> None:
+    def __init__(self, sites: Sites, keep_samples: bool = False, choices: Choices | None = None) -> None:
         super().__init__()
+        self.choices, self._calls = choices, Calls()
         self.ops: list[Op] = []
         self.nonfinite: list[NonFinite] = []
         self.raised_in: Op | None = None
         self._sites, self._keep_samples = sites, keep_samples
         self._writers: dict[int, Op] = {}  # by storage, so that views find them
-        self._forward_sites: dict[int, Site] = {}  # by autograd sequence number
+        self._forward_sites: dict[int, tuple[Site, str]] = {}  # by autograd sequence number
+
+    def __enter__(self) -> "Tracer":
+        self._calls.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:  # type: ignore[override]
+        super().__exit__(*exception)
+        self._calls.__exit__(*exception)
+
+    def note_tables(self, tables: dict[str, torch.Tensor]) -> None:
+        for name, table in tables.items():
+            self._writers[_storage(table)] = op = Op("buffer", NOWHERE, False, table.dtype, table.shape, [], table=name)
+            op.low, op.high = extent(table.nan_to_num(0.0, 0.0, 0.0))
 
     def writer(self, tensor: torch.Tensor) -> Op | None:
         return self._writers.get(_storage(tensor))
@@ -102,7 +122,7 @@ class Tracer(OperatorMode):
         aliases = result_aliases(func)
         if name in _ALIASES or (aliases == "view" and name != "lift_fresh"):
             return func(*args, **kwargs)
-        site, backward = self._where()
+        site, called, backward, hook = self._where(name)
         inputs = [t for t in tensors_in((*args, *kwargs.values())) if _storage(t)]
         if name in _OVERWRITES or name.endswith(_SHAPE_ONLY) or name in _UNINITIALISED or name == "lift_fresh":
             inputs = inputs[1:]
@@ -110,30 +130,36 @@ class Tracer(OperatorMode):
             parents = [op for tensor in inputs if (op := self.writer(tensor))]
             # An in-place operator destroys the evidence, so look at its inputs first.
             tainted = self._tainted(inputs, thorough=bool(aliases))
+            scores = self.choices.scores(name, args, kwargs) if self.choices else None
         try:
             result = func(*args, **kwargs)
         except Exception:
-            self.raised_in = Op(name, site, backward, torch.float32, torch.Size(), parents)
+            self.raised_in = Op(name, site, backward, torch.float32, torch.Size(), parents, called)
             raise
         with no_dispatch():
+            if self.choices:
+                self.choices.note((site, backward), name, args, kwargs, scores, result)
             work = flops(name, args, result)
             for index, tensor in enumerate(tensors_in(result if isinstance(result, tuple) else [result])):
                 if not _storage(tensor):
                     continue
-                op = Op(name, site, backward, tensor.dtype, tensor.shape, parents, flops=0 if index else work)
+                op = Op(name, site, backward, tensor.dtype, tensor.shape, parents, called, hook)
+                op.flops, op.asks_for_half = 0 if index else work, name == "_to_copy" and kwargs.get("dtype") in HALF
+                op.atomic = op.half and adds_atomically(name, args, kwargs)
                 if _is_garbage(name, index):  # which is nobody's fault
                     op.finite, self._writers[_storage(tensor)] = False, op
                 else:
                     self._record(op, tensor, [] if aliases else inputs, tainted, (*args, *kwargs.values()))
         return result
 
-    def _where(self) -> tuple[Site, bool]:
+    def _where(self, name: str) -> tuple[Site, str, bool, Site | None]:
         node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        here, called = self._sites.here(), self._calls.name(name)
         if node is None or torch.is_grad_enabled():  # the latter: a checkpoint runs its forward pass again
-            site = self._sites.here()
-            self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
-            return site, False
-        return self._forward_sites.get(node._sequence_nr(), NOWHERE), True
+            self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, (here, called))
+            return here, called, False, None
+        site, forward = self._forward_sites.get(node._sequence_nr(), (NOWHERE, called))
+        return (site, forward, True, None) if here.code is None else (site, called, True, here)
 
     def _tainted(self, inputs: list[torch.Tensor], thorough: bool) -> list[tuple[Op | None, bool]]:
         """The writer of each input that holds inf or NaN, and whether it is NaN."""
@@ -166,7 +192,7 @@ class Tracer(OperatorMode):
             op.lost_constant = _lost_constant(op, args)
             op.lost_integers = _loses_integers(op, tensor, inputs)
         if self._keep_samples and tensor.is_floating_point():
-            op.sample = tensor.reshape(-1)[:: tensor.numel() // SAMPLE | 1].to("cpu", torch.float32, copy=True)
+            op.sample = sample(tensor)
         elif self._keep_samples and _is_a_choice(op, inputs):
             places = torch.arange(tensor.numel(), device=tensor.device) % 65521 + 1
             op.checksum = int((tensor.reshape(-1).long() * places).sum())

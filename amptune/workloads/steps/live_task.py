@@ -11,7 +11,7 @@ from amptune.diagnosis.replay import LiveModel, ModelStep, Snapshot, Terms
 from amptune.diagnosis.step import Samples, Step
 from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError
-from amptune.formats.modes import Mode
+from amptune.formats.modes import FP32, Mode
 from amptune.runtime import regions
 from amptune.runtime.nested import place
 from amptune.runtime.state import seeded
@@ -27,18 +27,24 @@ class LiveTask(LiveModel):
     """A built task on its device, with the precision and the regions of its settings."""
 
     def __init__(
-        self, task: Task, settings: Settings, backend: Backend, heartbeat: Callable[[], None] = lambda: None
+        self,
+        task: Task,
+        settings: Settings,
+        backend: Backend,
+        heartbeat: Callable[[], None] = lambda: None,
+        true_fp32: bool = False,
     ) -> None:
         self.task, self.settings, self.heartbeat = task, settings, heartbeat
         model = task.model.to(backend.device)
         if not model.training:  # otherwise leave alone the parts that the factory froze
             model.train()
         if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
-            with torch.no_grad():  # lazy modules take their shapes from a first batch
+            with torch.no_grad(), backend.arithmetic(FP32):  # lazy modules take their shapes from a first batch
                 first = self.load(BatchId((0, len(task.dataset) - 1), 0))
                 task.losses(model, place(first, backend.device, torch.float32))
         regions.apply(model, settings.fp32)
-        super().__init__(model, lambda model, batch: as_terms(task.losses(model, batch)), settings.mode, backend)
+        mode = FP32 if true_fp32 else settings.mode
+        super().__init__(model, lambda model, batch: as_terms(task.losses(model, batch)), mode, backend)
 
     def steps(self, start: Snapshot, batch_ids: Sequence[BatchId], **fields: Any) -> list["TaskStep"]:
         return [TaskStep(self, start, batch_id, **fields) for batch_id in batch_ids]

@@ -1,0 +1,62 @@
+"""How far one run of a step is from its twin, and how far is too far."""
+
+import math
+from typing import NamedTuple
+
+from amptune.diagnosis.step import Step, StepResult
+
+GRADIENT_LIMIT = 0.2  # |g_half - g_twin| / |g_twin|, for the whole model and for each parameter
+TERM_LIMIT = 0.25
+STRICTER = 0.25  # the limits shrink by this once whole numbers are seen to round
+FAINTEST = 1e-10  # a gradient below this (rms) moves no weight, even under Adam
+MINOR_TERM = 1e-3  # a term under this share of the loss is judged by its gradient alone
+# A gradient that should cancel, as a bias's before a norm does, is rounding noise many times its true size.
+CANCELS = 3.0
+
+
+class Quantity(NamedTuple):
+    """What is compared: a loss term, one parameter's gradient, or with neither the whole gradient."""
+
+    term: str | None = None
+    parameter: str | None = None
+
+
+Gaps = dict[Quantity, float]  # relative distances from the twin
+
+
+def between(step: Step, other: StepResult, twin: StepResult) -> Gaps:
+    major = MINOR_TERM * sum(map(abs, twin.terms.values()))
+    gaps = {Quantity(term=t): term_gap(other.terms.get(t, 0.0), v) for t, v in twin.terms.items() if abs(v) > major}
+    distance = size = 0.0
+    parameters = dict(step.model.named_parameters())
+    for name, grad in twin.grads.items():
+        apart, length = (other.grads.get(name, 0 * grad) - grad).norm().item(), grad.norm().item()
+        distance, size = math.hypot(distance, apart), math.hypot(size, length)
+        if length > FAINTEST * math.sqrt(parameters[name].numel()):
+            gaps[Quantity(parameter=name)] = apart / length
+    return {**gaps, Quantity(): distance / size if size else 0.0}
+
+
+def past_limits(gaps: Gaps, strict: bool) -> Gaps:
+    def too_far(what: Quantity, gap: float) -> bool:
+        limit = (TERM_LIMIT if what.term else GRADIENT_LIMIT) * (STRICTER if strict else 1)
+        return gap > limit and not (what.parameter and gap > CANCELS)
+
+    return {what: gap for what, gap in gaps.items() if too_far(what, gap)}
+
+
+def overall(gaps: Gaps) -> float:
+    """The whole gradient's or a term's distance, whichever is larger."""
+    return max((gap for what, gap in gaps.items() if not what.parameter), default=0.0)
+
+
+def term_gap(value: float, reference: float) -> float:
+    if not math.isfinite(value):
+        return math.inf
+    return abs(value - reference) / max(abs(reference), 1e-30)
+
+
+def describe(what: Quantity, gap: float, half: StepResult, twin: StepResult) -> str:
+    if what.term:
+        return f"{what.term} is {half.terms.get(what.term, 0.0):.4g}; in fp32 it is {twin.terms[what.term]:.4g}"
+    return f"the gradient{f' of {what.parameter}' * bool(what.parameter)} is off by {gap:.0%} from fp32's"

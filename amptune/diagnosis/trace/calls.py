@@ -1,0 +1,31 @@
+"""The name under which the user's code called an operator: `linear`, where the dispatcher sees `addmm`."""
+
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+_WORDS = {
+    "getitem": "indexing",
+    "setitem": "an indexed assignment",
+    **{f"r{name}": name for name in ("sub", "div", "pow", "matmul")},
+    **dict.fromkeys(("to", "to_copy", "type", "type_as", "half", "bfloat16", "float", "long", "int"), "the cast"),
+}
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._running: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._running = func
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._running = None
+
+    def name(self, operator: str) -> str:
+        """Inside the backward pass (a hook, or a checkpoint's second run) only the operator's own name is known."""
+        called = getattr(self._running, "__name__", "backward")
+        name = (operator if called in ("backward", "grad") else called).partition(".")[0].strip("_")
+        return _WORDS.get(name, name.removeprefix("native_"))
