@@ -53,11 +53,12 @@ class WorkloadContract:
     @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
     def test_the_trainer_runs_with_what_was_emitted(self, tmp_path, launcher, precision):
         checks = self.checks(*self.emit(tmp_path, launcher, precision=precision, **self.winning()), launcher)
-        assert [check for check in checks.values() if not check.passed] == []
+        assert not (failed := [check for check in checks.values() if not check.passed]), failed
         assert checks["learning rate"].found == "0.000125"
         assert checks["batch size"].found == "3"
         assert checks[f"weight of {self.term}"].found == "0.5"
         assert checks[f"module {self.modules[0]}"].found == "fired"
+        assert checks["steps and their fp32 twins, at the trained weights"].found == "agree"
 
     def test_verify_notices_a_file_that_lacks_a_region(self, tmp_path, launcher):
         spec, facts, winner, study = self.emit(tmp_path, launcher, precision="fp16")

@@ -1,18 +1,27 @@
 """`amptune verify`: prove the emitted files in a fresh process."""
 
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from amptune.errors import AmptuneError
+from amptune.formats import allowlist, yaml_text
+from amptune.formats.allowlist import ALLOWLIST_FILE, Region
+from amptune.formats.modes import mode_name
 from amptune.launch.protocol import Launcher
-from amptune.spec import load_spec
+from amptune.spec import Settings, Spec, load_spec
 from amptune.study.folder import STABLE_FILE, StudyFolder
-from amptune.study.records import Verification
+from amptune.study.records import Check, Manifest, Verification
+from amptune.tuning import resume
 from amptune.tuning.api import PathLike, inspect, scratch_folder, supervising
 from amptune.worker.jobs import Job
 
 
 def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None) -> Verification:
-    """Train `steps` iterations from a study's emitted files, and compare what ran with its result."""
+    """Train `steps` iterations from a study's emitted files, and compare steps with their twins under them.
+
+    The files must also still say what the search found.
+    """
     folder = StudyFolder.existing(Path(study))
     result = folder.result()
     if result is None or result.config is None or STABLE_FILE not in result.files:
@@ -22,18 +31,61 @@ def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None
             raise AmptuneError(f"{folder.path / name} is missing: run the search again to write it")
     spec, document = load_spec(folder.path / STABLE_FILE)
     spec = spec.model_copy(update={"budget": spec.budget.model_copy(update={"steps": steps})})
+    listed, manifest = yaml_text.read(folder.path / ALLOWLIST_FILE), folder.manifest()
+    regions = allowlist.from_document(listed)
+    if manifest is None:
+        raise AmptuneError(f"{folder.manifest_file} is missing: run the search again to write it")
     with scratch_folder(spec) as scratch, supervising(spec, 1, launcher) as supervisor:
         facts = inspect(spec, document, supervisor, scratch, scan=False)
-        if result.config.gpus > facts.machine.max_ranks:
-            raise AmptuneError(
-                f"the config is for {result.config.gpus} GPUs, and {facts.machine.max_ranks} can run here"
-            )
-        ranks = 1 if spec.workload.kind == "torch" else result.config.gpus
+        stated = facts.base
+        if stated.gpus > facts.machine.max_ranks:
+            raise AmptuneError(f"the config is for {stated.gpus} GPUs, and {facts.machine.max_ranks} can run here")
+        ranks = 1 if spec.workload.kind == "torch" else stated.gpus
         job = Job(
-            kind="verify", spec=spec, facts=facts, winner=result.config, study=str(folder.path.absolute()), ranks=ranks
+            kind="verify",
+            spec=spec,
+            facts=facts.model_copy(update={"hard": manifest.facts.hard}),
+            winner=stated.but(fp32=regions),
+            study=str(folder.path.absolute()),
+            ranks=ranks,
         )
         reply = supervisor.run(job, scratch / "verify")
+    found: dict[str, object] = {
+        "precision": mode_name(listed.data.get("precision", result.config.precision)),
+        "fp32": _names(regions),
+    }
+    edits = (
+        *_unedited(STABLE_FILE, _keys(result.config) | _workload(manifest), _keys(stated) | _workload(spec)),
+        *_unedited(ALLOWLIST_FILE, {key: _keys(result.config)[key] for key in found}, found),
+    )
+    checks = (*edits, *reply.checks)
     if reply.error is not None:
-        raise AmptuneError(reply.error)
-    passed = all(check.passed for check in reply.checks)
-    return Verification(passed=passed, backend=facts.machine.backend, ranks=ranks, checks=reply.checks)
+        if all(check.passed for check in edits):
+            raise AmptuneError(reply.error)
+        checks += (Check(name="training", expected="runs", found=reply.error, passed=False),)
+    passed = all(check.passed for check in checks)
+    return Verification(passed=passed, backend=facts.machine.backend, ranks=ranks, checks=checks)
+
+
+def _names(regions: Iterable[Region]) -> list[str]:
+    return sorted(map(str, regions))
+
+
+def _keys(settings: Settings) -> dict[str, object]:
+    return {**settings.model_dump(mode="json"), "fp32": _names(settings.fp32)}
+
+
+def _workload(source: Spec | Manifest) -> dict[str, object]:
+    """Files count by name, since a study may move and its code may be mended."""
+    identity = source.identity if isinstance(source, Manifest) else resume.identity(source)
+    return {key: value for key, value in identity.items() if key.startswith("workload.")}
+
+
+def _unedited(file: str, searched: dict[str, object], found: dict[str, object]) -> Iterator[Check]:
+    """One check for each key that differs from the search's result, or one for the whole file if none does."""
+    changed = [key for key in searched | found if searched.get(key) != found.get(key)]
+    for key in changed:
+        was, now = (json.dumps(values.get(key), ensure_ascii=False) for values in (searched, found))
+        yield Check(name=f"{key} in {file}", expected=was, found=now, passed=False)
+    if not changed:
+        yield Check(name=file, expected="as searched", found="as searched", passed=True)

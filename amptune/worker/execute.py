@@ -81,7 +81,9 @@ def keep_freed_memory() -> None:
 
 def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]) -> Reply:
     gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
-    if job.ranks > 1 or (gpus > 1 and job.kind in ("inspect", "trial")):  # the user's code may call collectives
+    if job.ranks > 1 or (
+        gpus > 1 and job.kind in ("inspect", "trial", "verify")
+    ):  # the user's code may call collectives
         ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend)
     if job.facts is not None:
         backend = replace(backend, widens=job.facts.true_twins, own_halves=job.facts.own_halves)
@@ -95,7 +97,8 @@ def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Ca
     assert job.facts and job.winner and job.study
     if job.kind == "verify":
         steps = job.spec.budget.steps
-        return Reply(checks=tuple(verify(workload, job.winner, Path(job.study), steps, backend, heartbeat)))
+        checks = verify(workload, job.winner, Path(job.study), steps, backend, heartbeat, job.facts.hard)
+        return Reply(checks=tuple(checks))
     emitted = workload.emit(job.facts.base, job.winner, Path(job.study))
     return Reply(files=emitted.files, command=emitted.command)
 

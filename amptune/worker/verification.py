@@ -2,11 +2,12 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from amptune.emulation.backend import Backend, half_dtype
@@ -14,8 +15,9 @@ from amptune.formats.modes import FP32
 from amptune.runtime import compat, regions
 from amptune.runtime.state import ModuleState, seed_everything, seeded
 from amptune.spec import Settings
-from amptune.study.records import Check
+from amptune.study.records import Check, HardSamples
 from amptune.worker.building import build_task
+from amptune.worker.twin_checks import against_twins, not_made
 from amptune.workloads.protocol import Trained, Workload
 from amptune.workloads.steps.live_task import LiveTask
 
@@ -23,8 +25,15 @@ EXACT = 1e-3  # relative; two fp32 runs of one batch
 
 
 def verify(
-    workload: Workload, winner: Settings, folder: Path, steps: int, backend: Backend, heartbeat: Callable[[], None]
+    workload: Workload,
+    winner: Settings,
+    folder: Path,
+    steps: int,
+    backend: Backend,
+    heartbeat: Callable[[], None],
+    hard: Sequence[HardSamples] = (),
 ) -> Iterator[Check]:
+    """`winner` is what stable.yaml and the allowlist in `folder` say."""
     dtypes: set[torch.dtype] = set()
 
     def observe(module: torch.nn.Module, args: Any) -> None:
@@ -36,7 +45,6 @@ def verify(
     seed_everything(0)
     with backend.arithmetic(winner.mode), register_module_forward_pre_hook(observe):
         trained = workload.train_emitted(winner, folder, steps, backend)
-    fired = regions.fired()
     finite = sum(all(map(math.isfinite, step.values())) for step in trained.losses)
     yield _check(f"steps with finite losses in {trained.trainer}", steps, finite)
     names = " and ".join(sorted(str(dtype) for dtype in dtypes or {torch.float32}))
@@ -47,6 +55,15 @@ def verify(
     ratios = [found / wanted for found, wanted in zip(trained.rates, expected) if wanted] or [math.nan]
     yield _close("learning rate", winner.lr, winner.lr * max(ratios, key=lambda ratio: abs(ratio - 1)))
     yield from _weights(live, trained)
+    del live
+    if dist.is_initialized() and dist.get_world_size() > 1:  # a replay would leave the others' collectives unanswered
+        yield not_made("steps and their fp32 twins", "several ranks cannot replay a step")
+    else:
+        in_force = winner.but(fp32=regions.applied(trained.model))
+        yield from against_twins(
+            build_task(workload, in_force, 0, backend, heartbeat), hard, trained.model.state_dict()
+        )
+    fired = regions.fired()
     for region in winner.fp32:
         yield _check(str(region), "fired", "fired" if region in fired else "never ran")
 
@@ -54,16 +71,25 @@ def verify(
 def _weights(live: LiveTask, trained: Trained) -> Iterator[Check]:
     """One batch through the trainer's model and a trial's, with equal weights, in fp32."""
     trained.model.float().train()
-    live.model.load_state_dict(trained.model.state_dict())
-    live.attributes.restore(ModuleState(trained.model).capture())
-    with seeded(0):
-        theirs: Mapping[str, torch.Tensor] = trained.summed(copy.deepcopy(trained.batch))
-    with seeded(0):
-        ours = live.forward(copy.deepcopy(trained.batch), FP32)
+    live.model.float().load_state_dict(trained.model.state_dict())
+    attributes = ModuleState(trained.model).capture()
+
+    def terms_of(forward: Callable[[Any], Mapping[str, torch.Tensor]]) -> dict[str, float]:
+        with seeded(0), live.backend.arithmetic(FP32):
+            return {name: term.item() for name, term in forward(copy.deepcopy(trained.batch)).items()}
+
+    def in_a_trial(batch: Any) -> Mapping[str, torch.Tensor]:
+        live.attributes.restore(attributes)
+        return live.forward(batch, FP32)
+
+    theirs, ours, again = map(terms_of, (trained.summed, in_a_trial, in_a_trial))
+    if any(abs(again.get(name, math.inf) - term) > EXACT * abs(term) for name, term in ours.items()):
+        yield not_made("loss weights", "the same batch gives other losses each time")
+        return
     checks = [
-        _close(f"weight of {name}", live.settings.weight(name), theirs[name].item() / term.item())
+        _close(f"weight of {name}", live.settings.weight(name), theirs[name] / term)
         for name, term in ours.items()
-        if term.item() and name in theirs
+        if term and name in theirs
     ]
     shown = [check for check in checks if check.expected != "1" or not check.passed]
     yield from shown

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,30 +49,38 @@ class TorchWorkload(Workload):
         """The textbook AMP loop, with the settings of stable.yaml and the allowlist from its file."""
         task, mode = self.build(winner), winner.mode
         model = apply(task.model.to(self.device).train(), folder / ALLOWLIST_FILE)
-        weights = half_dtype(mode) if mode.half_weights else torch.float32
-        optimizer, scaler = task.optimizer(model.to(weights).parameters(), winner.lr), backend.scaler(mode)
+        if mode.half_weights:
+            model.to(half_dtype(mode))
+        optimizer, scaler = task.optimizer(model.parameters(), winner.lr), backend.scaler(mode)
         rates = [group["lr"] for group in optimizer.param_groups]
         scheduler = task.schedule(optimizer) if task.schedule else None
 
         def summed(batch: Any) -> dict[str, torch.Tensor]:
-            placed = place(batch, self.device, next(model.parameters()).dtype)
+            placed = place(batch, self.device, next(model.parameters()).dtype if mode.half_weights else torch.float32)
             return {name: winner.weight(name) * term for name, term in as_terms(task.losses(model, placed)).items()}
 
-        sampler = RandomSampler(task.dataset, replacement=True, num_samples=steps * winner.batch_size)
+        size = steps * task.accumulate * winner.batch_size
+        sampler = RandomSampler(task.dataset, replacement=True, num_samples=size)
         batches = list(DataLoader(task.dataset, winner.batch_size, sampler=sampler, collate_fn=task.collate))
         first, losses = copy.deepcopy(batches[0]), []
-        for batch in batches:
+        for at in range(0, len(batches), task.accumulate):
             optimizer.zero_grad()
-            with backend.autocast(mode):
-                terms = summed(batch)
-            scaler.scale(sum(terms.values())).backward()
+            means: dict[str, float] = defaultdict(float)
+            for batch in batches[at : at + task.accumulate]:
+                with backend.autocast(mode):
+                    terms = summed(batch)
+                scaler.scale(sum(terms.values()) / task.accumulate).backward()
+                for name, term in terms.items():
+                    means[name] += term.item() / task.accumulate
             scaler.unscale_(optimizer)
             task.clip_gradients()
             scaler.step(optimizer)
             scaler.update()
-            if scheduler is not None:
+            if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+                scheduler.step(sum(means.values()))
+            elif scheduler is not None:
                 scheduler.step()
-            losses.append({name: term.item() for name, term in terms.items()})
+            losses.append(dict(means))
         return Trained("a plain PyTorch loop", model, rates, first, winner.batch_size, losses, summed)
 
 

@@ -80,6 +80,24 @@ def test_init_reads_the_scaled_values(tmp_path):
     assert "loss_rpn_loc" in text
 
 
+def test_the_guard_stops_a_bad_gradient_in_bf16(tmp_path, launcher):
+    *_, study = TestYacs().emit(tmp_path, launcher, precision="bf16")
+    exec((tmp_path / "registering.py").read_text(), scope := {})
+    style = Yacs(tmp_path / "retinanet.yaml", scope["register"])
+    changes = {"MODEL.DEVICE": "cpu", "DATALOADER.NUM_WORKERS": 0, "OUTPUT_DIR": str(tmp_path)}
+    changes.update({"AMPTUNE.GUARD": str(tmp_path / "guard"), "SOLVER.MAX_ITER": 4})
+    with Backend.detect().arithmetic(MODES["bf16"]):
+        stock = style.trainer(style.read(study / "detectron2_config.yaml", changes))
+        stock.model.head.bbox_pred.register_forward_hook(
+            lambda module, args, out: out + (0 * out).sqrt() if stock.iter == 2 else out
+        )
+        with pytest.raises(amptune.TrainingFault, match="at step 2, the loss is finite"):
+            stock.train()
+    assert all(parameter.isfinite().all() for parameter in stock.model.parameters())
+    DatasetCatalog.remove("own")
+    MetadataCatalog.remove("own")
+
+
 def test_the_guard_catches_a_bad_sample_deep_in_an_epoch(tmp_path, launcher):
     """The user's mapper divides by the share of objects in two classes, and one image has none."""
     root = coco.generate(tmp_path / "coco", 40)

@@ -125,6 +125,21 @@ def test_init_writes_the_configs_own_values(tmp_path):
     assert yaml.safe_load(text)["workload"]["config"] == "../retinanet.py" and "loss_cls, loss_bbox" in text
 
 
+def test_the_guard_stops_a_bad_gradient_in_bf16_under_accumulation(tmp_path, launcher):
+    *_, study = TestMMDetWorkload().emit(tmp_path, launcher, precision="bf16")
+    with (file := study / "mmdet_config.py").open("a") as emitted:
+        emitted.write(GUARD + "optim_wrapper['accumulative_counts'] = 2\n")
+    backend = Backend.detect()
+    with ExitStack() as stack, backend.arithmetic(MODES["bf16"]):
+        stock = runner.stock_runner(file, None, backend, stack)
+        stock.model.bbox_head.loss_cls.register_forward_hook(
+            lambda module, args, loss: loss + (0 * loss).sqrt() if stock.iter == 2 else loss
+        )
+        with pytest.raises(amptune.TrainingFault, match="at step 2, the loss is finite"):
+            stock.train()
+    assert stock.iter == 3 and all(parameter.isfinite().all() for parameter in stock.model.parameters())
+
+
 def test_the_guard_catches_a_bad_sample_deep_in_an_epoch(tmp_path, launcher):
     """The user's transform divides by the share of objects in known classes, and one image has none."""
     (tmp_path / "plugin.py").write_text(
