@@ -56,6 +56,8 @@ def _compare(name: str, live: LiveTask, steps: Sequence[TaskStep], silent: bool)
     diagnosis = probe(steps, twins, silent=silent, search=False)
     if (failing := diagnosis.fails_in_fp32) is not None:
         found = f"in fp32 too, on {failing.samples().description}, {twins.of(failing).symptom()}"
+    elif diagnosis.unrepeatable is not None:
+        found = "a step does not repeat in fp32, so it has no twin: seed all randomness"
     elif diagnosis.cure.incurable:
         finding = diagnosis.cure.findings(live.mode)[0]
         found = f"{finding.kind} at {finding.place}: {finding.message}"
