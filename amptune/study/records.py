@@ -8,6 +8,9 @@ from amptune.spec.model import Budget
 from amptune.spec.settings import RegionEntry, Settings
 
 FORMAT = 1
+# A loss is measured against its starting value, but never against less than this: from a converged
+# checkpoint the first steps can multiply a tiny loss by thousands, harmlessly.
+LOSS_UNIT = 1.0
 
 Stage = Literal["control", "allowlist", "repair", "search", "confirm", "margin", "replay"]
 Outcome = Literal["stable", "diverged", "not-learning", "rank-fault", "out-of-memory", "hang", "crash", "untested"]
@@ -91,6 +94,7 @@ class TrialRecord(Record):
     peak_lr: float = 0.0
     loss_before: dict[str, tuple[float, ...]] = {}  # each unweighted term, on fixed batches, in fp32
     loss_after: dict[str, tuple[float, ...]] = {}
+    opposed: tuple[str, ...] = ()  # terms that training pushes against, as in a GAN
     half_share: float | None = None
     base_half_share: float | None = None  # before it added any region
     samples_per_second: float | None = None  # CUDA only
@@ -98,6 +102,7 @@ class TrialRecord(Record):
     headroom: tuple[Headroom, ...] = ()
     samples_swept: int = 0
     evaluated: bool = False  # an evaluation-mode pass was compared too
+    untested: tuple[str, ...] = ()  # checks that could not be made, and why
     seconds: float = 0.0
 
     @property

@@ -1,6 +1,6 @@
 """Findings for a training that went wrong although no operator's precision is to blame."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,13 +10,16 @@ from amptune.diagnosis.replay import ModelStep, Snapshot
 from amptune.diagnosis.step import Replay
 from amptune.emulation.backend import half_dtype
 from amptune.formats.modes import FP32
+from amptune.runtime.compat import HALF
 from amptune.study.records import Finding, Outcome
 from amptune.trial.health import BadStep
 from amptune.workloads.steps.batches import BatchId, SampleError
 from amptune.workloads.steps.live_task import LiveTask, TaskStep
 
 FROZEN = 0.9  # share of a half parameter's values that never move
+MOST = 0.5  # the same, of the whole model
 NOTHING_MOVES = 0.99  # share of all fp32 values
+NAMED = 6  # tensors in one message
 
 
 @dataclass(frozen=True)
@@ -93,21 +96,34 @@ def broken_optimizer(live: LiveTask, optimizer: torch.optim.Optimizer, bad: BadS
 
 
 def frozen_weights(live: LiveTask, counts: dict[str, tuple[int, int]]) -> Finding | None:
-    stuck, pulled = (sum(column) for column in zip(*counts.values(), (0, 0)))
+    def share(names: Iterable[str]) -> float:
+        stuck, pulled = (sum(column) for column in zip(*(counts[name] for name in names), (0, 0)))
+        return stuck / max(pulled, 1)
+
     if not live.mode.half_weights:
-        if not pulled or stuck < NOTHING_MOVES * pulled:
+        if share(counts) < NOTHING_MOVES:
             return None
         message = f"at a learning rate of {live.settings.lr:.3g} no weight moves, even in fp32"
         return Finding(kind="not-learning", message=message, advice="raise the learning rate")
-    names = [name for name, (still, total) in counts.items() if still >= FROZEN * total]
-    if not names and stuck <= pulled / 2:
+    half = [name for name in counts if live.parameters[name].dtype in HALF]
+    names = [name for name in half if share([name]) >= FROZEN]
+    if not names and share(counts) > MOST:
+        names = sorted((name for name in half if share([name]) > MOST), key=lambda name: -counts[name][0])
+    if not names:
         return None
-    names = names or sorted(counts, key=lambda name: -counts[name][0])
-    listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
     return Finding(
         kind="frozen-weights",
-        message=f"updates are too small for {live.mode.half} weights and round away: {stuck / pulled:.0%} of the "
-        f"values that have a gradient never move, in {listed}",
+        message=f"updates are too small for {live.mode.half} weights and round away: in {listed(names)}, "
+        f"{share(names):.0%} of the values that have a gradient never move",
         advice="keep the weights in fp32 and use autocast (precision fp16 or bf16)",
         module=names[0].rpartition(".")[0] or None,
     )
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:NAMED]) + (f" and {len(names) - NAMED} more" if len(names) > NAMED else "")
+
+
+def raised(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.200}"

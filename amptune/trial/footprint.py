@@ -1,7 +1,7 @@
 """How much of a step runs in half precision, and how much memory it needs on the largest samples."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from amptune.diagnosis.replay import Snapshot
 from amptune.diagnosis.trace.meter import Meter
 from amptune.runtime.compat import is_out_of_memory
-from amptune.trial import health
+from amptune.trial import explain, health
 from amptune.workloads.steps.batches import BatchId
 from amptune.workloads.steps.live_task import LiveTask
 
@@ -20,11 +20,12 @@ GB = 2**30
 class Footprint:
     half_share: float | None
     memory_gb: float | None
+    untested: str | None
 
 
 def measure(live: LiveTask, start: Snapshot, batch_ids: Sequence[BatchId]) -> Footprint:
-    """Take a whole step on each batch from `start`. Only out-of-memory is raised."""
-    share, peak = None, None
+    """Take a whole step on each batch from `start`. Only out-of-memory is raised; other errors are reported."""
+    share, peak, untested = None, None, None
     for batch_id in batch_ids:
         meter = Meter()
         try:
@@ -33,10 +34,11 @@ def measure(live: LiveTask, start: Snapshot, batch_ids: Sequence[BatchId]) -> Fo
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            untested = f"the memory that a step needs, since measuring it raised {explain.raised(error)}"
         share = meter.half_share if share is None else share  # of a step that raises, as far as it got
     if share is None and peak is not None:  # a model without matrix products
         share = float(live.mode.half is not None)
-    return Footprint(share, None if peak is None else peak / GB)
+    return Footprint(share, None if peak is None else peak / GB, untested)
 
 
 def _one_step(live: LiveTask, batch_id: BatchId, meter: Meter) -> int:
@@ -46,7 +48,7 @@ def _one_step(live: LiveTask, batch_id: BatchId, meter: Meter) -> int:
     with live.backend.arithmetic(live.mode), meter:
         live.total(live.forward(batch, live.mode)).backward()
     passes = meter.peak_bytes if live.backend.emulated else torch.cuda.max_memory_allocated()
-    with suppress(RuntimeError), live.backend.arithmetic(live.mode) if live.mode.half_weights else nullcontext():
+    with live.backend.arithmetic(live.mode) if live.mode.half_weights else nullcontext():
         optimizer.step()
     weights = _size(live.parameters.values())
     optimizer_state = _size(health.state_of(live, optimizer).values()) - weights

@@ -11,12 +11,10 @@ import torch
 from amptune.diagnosis.replay import Snapshot
 from amptune.formats.modes import FP32
 from amptune.runtime.state import seeded
+from amptune.study.records import LOSS_UNIT
 from amptune.workloads.steps.batches import BatchId
 from amptune.workloads.steps.live_task import LiveTask, TaskStep
 
-# A loss is measured against its starting value, but never against less than this: from a converged
-# checkpoint the first steps can multiply a tiny loss by thousands, harmlessly.
-LOSS_UNIT = 1.0
 RISEN = 10.0  # times the starting loss: divergence if it lasts
 EXPLODED = 1000.0  # divergence at once
 PATIENCE = 10  # steps that a risen loss gets to come down

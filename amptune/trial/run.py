@@ -5,7 +5,8 @@ A method that returns a `Verdict` has ended the trial, and one that returns None
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from amptune.formats.modes import FP32
 from amptune.runtime.compat import is_out_of_memory
 from amptune.study.plan import Plan
 from amptune.study.records import Finding, HardSamples, StepLog, TrialRecord
-from amptune.trial import explain, footprint, growth, health
+from amptune.trial import explain, footprint, growth, health, opposition, stored
 from amptune.trial.explain import Verdict
 from amptune.trial.health import BadStep, FixedBatches
 from amptune.trial.loop import Loop
@@ -36,6 +37,8 @@ ORDINARY_PROBES = 4
 FIXED_BATCHES = 4  # on which learning is judged
 MAX_RESTARTS = 4  # after a fault that only showed in training
 SKIPS_PROBED = 3
+EARLY_STEP = 4  # a GAN's critic has learned something by now, and has not yet won
+SUSPECT_RISE = 0.05  # in units of the loss: a total that rises less needs no opponent to excuse it
 
 
 @dataclass
@@ -57,11 +60,13 @@ class Trial:
         self.twin_batch = live.settings.batch_per_gpu if plan.ranks == 1 else min(live.settings.batch_per_gpu, 2)
         self.ordinary, self.hardest = self._batches(self.twin_batch)
         self.hard_samples = list(dict.fromkeys(group.samples[0] for group in hard))
+        self.is_control = not (plan.measure or plan.repairs or plan.margin)
         self.loop: Loop | None = None
         self.compared: Sequence[Comparison] = ()  # by the latest probe
         self.untrained: dict[Regions, Sequence[Comparison]] = {}  # the probes at the first weights
         self.warnings: dict[object, Finding | None] = {}
         self.measured: dict[str, Any] = {}
+        self.untested: dict[str, str | None] = {}  # by check; a later attempt replaces an earlier one
 
     def run(self, saved: Sequence[ModelStep] = ()) -> TrialRecord:
         """`saved` are steps from the guard, which the allowlist must cover too."""
@@ -150,6 +155,7 @@ class Trial:
         crowds = 0 if known_to_fit else min(sum(group.crowd for group in self.hard), 2)
         size = footprint.measure(self.live, self.start, [ordinary[0], *hardest[:crowds]])
         self.measured.update(half_share=size.half_share, peak_memory_gb=size.memory_gb)
+        self.untested["memory"] = size.untested
         self.measured.setdefault("base_half_share", size.half_share)
         if not (self.plan.memory_gb and size.memory_gb and size.memory_gb > self.plan.memory_gb):
             return None
@@ -187,9 +193,12 @@ class Trial:
             return fixed
         ranks, skips = Ranks(live) if plan.ranks > 1 else None, 0
         loop = Loop(live, Warmup.of(live), fixed, plan.steps, plan.seed, self.hard_samples, ranks, self.reporter.step)
-        self.loop = loop
+        self.loop, self.untested["warm-up"] = loop, loop.warmup.untested
+        early = self.start
         while not loop.finished:
             bad = loop.advance()
+            if self.is_control and loop.number == EARLY_STEP:
+                early = live.snapshot()
             if bad is not None and bad.kind != "skip":
                 return self._explain(bad, loop)
             probed = bad is not None and plan.probe and (skips := skips + 1) <= SKIPS_PROBED
@@ -202,13 +211,34 @@ class Trial:
         if risen := fixed.risen(now=after):
             exploded = BadStep("explosion", risen[0], plan.steps, term=risen[1])
             return Verdict("diverged", explain.divergence(exploded, loop.peak_lr))
-        finite = [name for name in after if name in fixed.before and all(map(math.isfinite, after[name]))]
-        self.measured.update(
-            loss_before={name: fixed.before[name] for name in finite},
-            loss_after={name: after[name] for name in finite},
-            samples_per_second=loop.samples_per_second(),
-        )
+        self._note_losses(fixed, after, early)
+        self.measured["samples_per_second"] = loop.samples_per_second()
         return Verdict("not-learning", frozen) if frozen else None
+
+    def _note_losses(self, fixed: FixedBatches, after: health.Losses, early: Snapshot) -> None:
+        """Record what the search needs to judge whether this training learned."""
+        both = [name for name in after if name in fixed.before]
+        after = {name: after[name] for name in both if all(map(math.isfinite, (*fixed.before[name], *after[name])))}
+        broken = ", ".join(name for name in both if name not in after)
+        self.untested["learning"] = broken and f"whether {broken} improved: it is not finite on some fixed batches"
+        self.measured.update(loss_before={name: fixed.before[name] for name in after}, loss_after=after)
+        risen = opposition.rises(self.live, fixed.before, after)
+        # The control always looks. A later trial looks again if its loss rose, as an opponent may only show then.
+        if self.plan.ranks == 1 and (self.is_control or sum(risen.values()) > SUSPECT_RISE):
+            with self._checking("whether the loss terms oppose each other"):
+                moments = dict.fromkeys((self.start, early, self.live.snapshot()))
+                self.measured["opposed"] = opposition.opposed_terms(self.live, [*moments], fixed.batch_ids, risen)
+
+    @contextmanager
+    def _checking(self, what: str) -> Iterator[None]:
+        """For a check that puts the model where training never did: an error there is reported, and no verdict."""
+        self.untested[what] = None
+        try:
+            yield
+        except (AmptuneError, SampleError):
+            raise
+        except Exception as error:
+            self.untested[what] = f"{what}, since the check raised {explain.raised(error)}"
 
     def _explain(self, bad: BadStep, loop: Loop) -> Verdict | None:
         """Tell a precision fault, which a region may cure, from a rate that is too high and from a crash."""
@@ -260,14 +290,31 @@ class Trial:
             self.measured["samples_swept"] = sweep.covered
             if sweep.rank_fault is not None:
                 return Verdict("rank-fault", sweep.rank_fault)
+        if finding := self._frozen_state(trained):
+            return Verdict("not-learning", finding)
         if live.task.evaluate is not False and live.mode.half:
             steps = [replace(step, training=False) for step in probes[ORDINARY_PROBES - 1 :]]
-            steps = [step for step in steps if self.twins.of(step).ok]  # many models give no loss in eval
+            if failed := [step for step in steps if not self.twins.of(step).ok]:  # many models give no loss in eval
+                self.untested["evaluation"] = (
+                    f"evaluation mode on {len(failed)} of {len(steps)} batches, where in fp32 too "
+                    f"{self.twins.of(failed[0]).symptom()}"
+                )
+            steps = [step for step in steps if step not in failed]
             if verdict := self._probe(steps, silent=False):
                 return verdict
             self.measured["evaluated"] = bool(steps)
         fp16 = live.mode.half == "float16"
         return self._check_headroom(probes, compared, swept) if fp16 and self.cure.regions == before else None
+
+    def _frozen_state(self, trained: Snapshot) -> Finding | None:
+        if not (self.live.mode.half and (homes := stored.half_state(self.live.model))):
+            return None
+        what, optimizer_too = "whether updates to state in half precision round away", not self.untested["warm-up"]
+        for moment, when in ((trained, ""), (stored.aged(trained, self.start), " late in a run")):
+            with self._checking(what + when):
+                if finding := stored.StoredState(self.live, moment, self.ordinary[0], homes, optimizer_too).finding():
+                    return finding
+        return None
 
     def _check_headroom(
         self, probes: list[TaskStep], trained: Sequence[Comparison], others: Sequence[Comparison]
@@ -312,6 +359,7 @@ class Trial:
                 "steps": self.loop.number if self.loop else 0,
                 "steps_run": live.passes,
                 "peak_lr": self.loop.peak_lr if self.loop else 0.0,
+                "untested": tuple(filter(None, self.untested.values())),
                 **self.measured,
             }
         )

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from amptune.errors import AmptuneError
 from amptune.study.plan import warmup_steps
+from amptune.trial.explain import raised
+from amptune.workloads import schedule
 from amptune.workloads.steps.live_task import LiveTask
 
 LOOKAHEAD = 50_000  # steps of a schedule that are searched for its peak
@@ -19,6 +22,7 @@ class Warmup:
     shape: tuple[float, ...] = ()  # the warm-up, as shares of the peak
     height: float = 1.0  # the peak, over the rate that the optimizer was given
     built_in: bool = False  # the optimizer warms itself up, as it steps
+    untested: str | None = None  # why the optimizer could not be asked about that
 
     @classmethod
     def of(cls, live: LiveTask) -> "Warmup":
@@ -29,10 +33,21 @@ class Warmup:
             warnings.simplefilter("ignore")  # torch notices that the optimizer did not step
             if live.task.schedule is not None:
                 nominal = _rate(optimizer)
-                rates, peaks = _climb(optimizer, live.task.schedule(optimizer).step, nominal, PLATEAU)
+                advance = schedule.stepper(live.task.schedule(optimizer))
+                rates, peaks, error = _climb(optimizer, advance, nominal, PLATEAU)
+                if error is not None:
+                    raise AmptuneError(
+                        f"Task.schedule cannot be followed to its peak: with the rate at {rates[-1]:.3g}, its step() "
+                        f"raises {raised(error)}; {schedule.ADVICE}"
+                    ) from error
+                if not rates[-1] > 0:
+                    raise AmptuneError(f"Task.schedule keeps the rate at {rates[-1]:g} for {LOOKAHEAD} steps")
             else:
                 nominal = live.settings.lr
-                rates, peaks = _climb(optimizer, optimizer.step, 0.0, GLANCE)
+                rates, peaks, error = _climb(optimizer, optimizer.step, 0.0, GLANCE)
+                if error is not None:
+                    why = f"without gradients its step() raises {raised(error)}"
+                    return cls(untested=f"any warm-up inside the optimizer, since {why}")
                 if len(rates) == 1:
                     return cls()
         shape = tuple(rate / rates[-1] for rate in rates[:-1])
@@ -63,8 +78,8 @@ def _rate(optimizer: Any) -> float:
 
 def _climb(
     optimizer: Any, advance: Callable[[], object], nominal: float, patience: int
-) -> tuple[list[float], tuple[float, ...]]:
-    """The rate at each step up to and with its peak, and each group's rate there."""
+) -> tuple[list[float], tuple[float, ...], Exception | None]:
+    """The rate at each step up to and with its peak, each group's rate there, and any error that hid the peak."""
     rates: list[float] = []
     peaks: tuple[float, ...] = ()
     best = 0
@@ -78,6 +93,8 @@ def _climb(
             break
         try:
             advance()
-        except Exception:  # it waits for a metric or a closure, or has run its length
-            break
-    return rates[: best + 1], peaks
+        except Exception as error:
+            # A schedule may raise once it has run its length: after it has fallen, or has held the full rate.
+            past_peak = step > best and (rates[-1] < rates[best] or rates[best] >= 0.999 * nominal)
+            return rates[: best + 1], peaks, None if past_peak else error
+    return rates[: best + 1], peaks, None

@@ -34,25 +34,30 @@ def run_control(runner: Runner, settings: Settings) -> Control:
         settings = settings.but(batch_size=smaller, lr=settings.lr * smaller / settings.batch_size)
         record = runner.run(runner.plans.control(settings))
     compressed = runner.facts.warmup_steps > warmup_steps(runner.plans.steps)
-    if record.cause and record.cause.kind == "divergence" and compressed:
+    if too_fast(runner, record) and compressed:
         slower = runner.run(runner.plans.control(settings, steps=SLOWER_WARMUP * runner.plans.steps))
         if slower.stable:  # the short warm-up was to blame, so every later trial takes the long one
             runner.plans.steps *= SLOWER_WARMUP
             record = slower
     if not record.stable:
-        return Control(record, record.cause, too_slow=record.outcome == "not-learning")
-    gain = learning.total_gain(record, settings).share
-    if gain >= learning.FAIR_SHARE:  # no other rate could shame it
-        return Control(record)
-    too_slow = abs(gain) < STALLED
+        return Control(record, record.cause, too_slow=record.outcome == "not-learning" and not too_fast(runner, record))
+    gain = runner.learning.gain(record)
+    if gain.share >= learning.FAIR_SHARE or not record.loss_before.keys() - runner.learning.opposed():
+        return Control(record)  # it plainly learns, or no loss of its own could tell
+    too_slow = abs(gain.share) < STALLED
     for power in (1, 2):  # a rate that is far off leaves its neighbours as useless as itself
         other = runner.run(
             runner.plans.control(settings.but(lr=settings.lr * (HIGHER if too_slow else LOWER) ** power))
         )
         if not other.stable:
             break
-        if fault := learning.shortfall(record, other, settings, each_term=False):
+        if fault := runner.learning.shortfall(record, other):
             return Control(record, fault, too_slow)
-        if not too_slow and learning.total_gain(other, settings).share < gain - STALLED:
+        if not too_slow and runner.learning.gain(other).share < gain.share - STALLED:
             break
     return Control(record)
+
+
+def too_fast(runner: Runner, record: TrialRecord) -> bool:
+    """Whether a trial diverged, or ended clearly worse than it began."""
+    return record.cause is not None and (record.cause.kind == "divergence" or bool(runner.learning.worsening(record)))

@@ -1,7 +1,6 @@
 """Mend, in fp32, settings that fail there: walk away from them in halvings until they hold and learn."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from amptune.formats.terms import names_term
 from amptune.spec import Settings
@@ -9,7 +8,7 @@ from amptune.study.plan import Plan
 from amptune.study.records import TrialRecord
 from amptune.tuning import learning
 from amptune.tuning.control import Control
-from amptune.tuning.runner import OutOfTrials, Runner
+from amptune.tuning.runner import Runner
 
 MAX_HALVINGS = 64
 ADVICE_HALVINGS = 16  # how far a rate is followed outside the space, only to say what would work
@@ -37,8 +36,7 @@ def repair(runner: Runner, start: Settings, control: Control) -> None:
 
 def advise(runner: Runner, start: Settings) -> None:
     """Find the edge where the space does not reach it, so that the user hears what would work."""
-    with suppress(OutOfTrials):
-        follow(runner, runner.plans.control, lambda k: start.but(lr=start.lr / 2 ** min(k, ADVICE_HALVINGS)))
+    follow(runner, runner.plans.control, lambda k: start.but(lr=start.lr / 2 ** min(k, ADVICE_HALVINGS)))
 
 
 def follow(runner: Runner, plan: Callable[[Settings], Plan], line: Line, from_failure: bool = True) -> None:
@@ -56,7 +54,7 @@ def follow(runner: Runner, plan: Callable[[Settings], Plan], line: Line, from_fa
         failing, holding = (failing, k) if _holds(runner.run(plan(line(k)))) else (k, holding)
     best = 0.0
     for k in list(range(min(holding + 1, end), end + 1, 2))[:LADDER]:
-        gain = learning.total_gain(runner.run(plan(line(k))), runner.facts.base).share
+        gain = runner.learning.gain(runner.run(plan(line(k)))).share
         if gain >= WELL or (best > learning.TERM_GAIN and gain < PAST_PEAK * best):
             break
         best = max(best, gain)

@@ -13,6 +13,7 @@ from amptune.study.folder import StudyFolder
 from amptune.study.plan import Plan
 from amptune.study.records import Facts, Finding, TrialRecord
 from amptune.tuning.journal import Journal
+from amptune.tuning.learning import Learning
 from amptune.tuning.plans import Plans
 from amptune.tuning.progress import Progress
 from amptune.tuning.space import SearchSpace
@@ -41,6 +42,7 @@ class Runner:
         self.plans = Plans(spec, spec.budget.steps, tuple(sorted(self.replays)))
         self.stored = {record.key: record for record in folder.trials()}
         self.records: list[TrialRecord] = []  # those that this search has asked for, in order
+        self.learning = Learning(facts.base, self.records)
         self._asked: dict[str, Plan] = {}
         self.journal = Journal(folder.journal_file, spec.name, self.space, spec.seed)
         self.review: Callable[[Plan, TrialRecord], TrialRecord] = lambda plan, record: record
@@ -68,6 +70,8 @@ class Runner:
             self._execute_all(list(fresh.values()))
         finally:
             for record in (self.stored[key] for key in new if key in self.stored):
+                if record.key not in fresh:  # an earlier release may have asked less of it
+                    self.stored[record.key] = record = self.review(new[record.key], record)
                 self.records.append(record)
                 self._asked[record.key] = new[record.key]
                 self.journal.add(record, self.folder.steps(record.number), new[record.key].candidate)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from amptune.formats.allowlist import Region
@@ -10,8 +11,8 @@ from amptune.launch.supervisor import OutOfTime
 from amptune.spec import Settings
 from amptune.study.plan import Plan
 from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
-from amptune.tuning import learning, repair
-from amptune.tuning.control import Control, run_control
+from amptune.tuning import repair
+from amptune.tuning.control import Control, run_control, too_fast
 from amptune.tuning.runner import OutOfTrials, Runner
 from amptune.tuning.space import same_but_rate
 from amptune.tuning.winner import choose
@@ -41,10 +42,10 @@ class Search:
         self.ran_out: str | None = None
 
     def run(self) -> None:
+        self.runner.review = self._review
         try:
             anchors = self._control()
             if anchors:
-                self.runner.review = self._review
                 self._allowlists(anchors[0])
                 if self.workload_fault is None:
                     self._trials(anchors)
@@ -73,7 +74,7 @@ class Search:
         return choose(self.candidates() if among is None else among, self.space.precisions, self.space.distance)
 
     def edge_records(self, settings: Settings) -> list[TrialRecord]:
-        """Trials like `settings` that were too fast: they diverged, or learned less than slower ones."""
+        """Trials like `settings` that were too fast: they diverged, got worse, or learned less than slower ones."""
         reference = self.reference
         return [
             record
@@ -83,7 +84,7 @@ class Search:
             and record.steps_run
             and not self._warmup_was_unfair(record)
             and (
-                (record.cause is not None and record.cause.kind == "divergence")
+                too_fast(self.runner, record)
                 or (reference and record.settings.lr > reference.settings.lr and self._falls_short(record, False))
             )
         ]
@@ -96,7 +97,7 @@ class Search:
         runner = self.runner
         self.control = control = run_control(runner, self.start)
         if control.fault is None:
-            self.reference = control.record
+            self.reference = runner.learning.best()
             return [self.start]
         try:
             repair.repair(runner, self.start, control)
@@ -105,8 +106,10 @@ class Search:
         holding = [record for record in runner.where(lambda plan: plan.repairs) if record.stable]
         if not self.ran_out and not holding and control.about_rate and not control.too_slow:
             repair.advise(runner, self.start)
-        self.reference = learning.best(runner.records)
-        mended = [r for r in holding if not self._falls_short(r, True)]
+        self.reference = runner.learning.best()
+        if control.fault.kind == "not-learning" and (better := self._falls_short(control.record, False)):
+            self.control = replace(control, fault=better.model_copy(update={"term": control.fault.term}))
+        mended = [r for r in holding if not (self._falls_short(r, True) or self._falls_short(r, False))]
         anchors = [settings for record in mended if (settings := self._with_margin(record.settings))]
         if not mended and control.fault.kind in WORKLOAD_KINDS:
             self.workload_fault = control.fault
@@ -143,7 +146,7 @@ class Search:
             or record.outcome in _ABOUT_LAYOUT
         ):
             self.allowlists[precision] = record.settings.fp32
-            if cause is not None and cause.kind == "divergence":
+            if too_fast(self.runner, record):
                 self._retreat(record.settings)
 
     def _variants(self, anchor: Settings) -> list[Settings]:
@@ -213,7 +216,7 @@ class Search:
             if failure.cause is not None and failure.cause.kind in WORKLOAD_KINDS and failure is not self.margin:
                 self.workload_fault = failure.cause
                 return
-            if failure is self.margin or (failure.cause and failure.cause.kind == "divergence"):
+            if failure is self.margin or too_fast(self.runner, failure):
                 self._retreat(candidate.settings)
             elif failure.outcome == "diverged":  # a fault of this precision, which no other rate will cure
                 self.rejected += [r for r in self.candidates() if r.settings.precision == candidate.settings.precision]
@@ -237,7 +240,7 @@ class Search:
                 return record
             settings = record.settings
         if not repaired and not self.judge_only:
-            with suppress(OutOfTime):  # only a warning hangs on it
+            with suppress(OutOfTime):  # only a warning hangs on it, and the result says that it is missing
                 self.margin = runner.run(plans.margin(self.space.bolder(settings).but(precision="fp32", fp32=())))
         return None
 
@@ -251,7 +254,7 @@ class Search:
             if (further := safer and self._with_margin(safer)) is None:
                 return
             record = self.runner.run(self.runner.plans.allowlist(settings := further))
-            if record.cause is None or record.cause.kind != "divergence":
+            if not too_fast(self.runner, record):
                 return
 
     def _with_margin(self, settings: Settings) -> Settings | None:
@@ -266,15 +269,20 @@ class Search:
         return not any(record.settings.lr <= bolder.lr for record in self.edge_records(bolder))
 
     def _falls_short(self, record: TrialRecord, each_term: bool) -> Finding | None:
-        if self.reference is None or not record.loss_after:
+        reference, control = self.reference, self.control
+        if each_term and control and control.fault is None and not self.space.repaired(record.settings):
+            reference = control.record  # half weights answer for their precision, and not for the rate
+        if reference is None or not record.loss_after:
             return None
-        return learning.shortfall(record, self.reference, self.space.base, each_term)
+        return self.runner.learning.shortfall(record, reference, each_term)
 
     def _review(self, plan: Plan, record: TrialRecord) -> TrialRecord:
         """Twins vouch for each term where nothing else differs from the control; elsewhere each must learn."""
+        if not record.stable:
+            return record
         differs = self.space.repaired(record.settings) or record.settings.mode.half_weights
-        each_term = differs and plan.candidate
-        if record.stable and (finding := self._falls_short(record, each_term)):
+        finding = self._falls_short(record, True) if differs and plan.candidate else None
+        if finding := finding or self._falls_short(record, False) or self.runner.learning.worsening(record):
             return record.model_copy(update={"outcome": "not-learning", "findings": (finding, *record.findings)})
         return record
 

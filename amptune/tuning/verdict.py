@@ -3,14 +3,17 @@
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
 from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord
+from amptune.tuning.learning import DOUBTFUL
 from amptune.tuning.runner import Runner
 from amptune.tuning.search import Search
 from amptune.tuning.space import same_but_rate
+from amptune.tuning.untested import untested
 
 _UNDECIDED = ("hang", "crash", "out-of-memory")  # of a control: no fp32 reference, and no verdict
 _WIDEN = {
     "divergence": "lower space.lr.low, or let loss weights or clipping change",
     "not-learning": "widen space.lr",
+    "frozen-state": "store that state in fp32",
     "out-of-memory": "add smaller values to space.batch_size, or more to space.gpus",
     "untested": "see the finding, or add a count that this machine can run to space.gpus",
     **dict.fromkeys(
@@ -52,7 +55,7 @@ def conclude(search: Search, seconds: float) -> Result:
         tested=_tested(
             search, evidence or runner.where(lambda plan: not (plan.budgeted or plan.seen_before or plan.margin))
         ),
-        untested=_untested(search, evidence),
+        untested=untested(search, evidence),
         edge=edge,
         choices=_choices(search),
         headroom=next((r.headroom for r in reversed([*filter(None, [final]), *evidence]) if r.headroom), ()),
@@ -83,7 +86,7 @@ def conclude_replay(runner: Runner, record: TrialRecord, seconds: float) -> Resu
         findings=record.findings,
         summary=summary,
         base=facts.base,
-        untested=("anything but this one step",),
+        untested=("anything but this one step", *record.untested),
         machine=facts.machine,
         seconds=round(seconds, 1),
     )
@@ -129,6 +132,12 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
         found.append(
             Finding(kind="margin", severity="warning", message=message, advice="halve it, or run with amptune.Guard")
         )
+    for record in current if search.winner else ():
+        if rise := search.runner.learning.worsening(record, DOUBTFUL):
+            advice = (
+                "a checkpoint that ended at a lower rate does this; otherwise lower the rate, or raise budget.steps"
+            )
+            found.append(rise.model_copy(update={"kind": "rising-loss", "severity": "warning", "advice": advice}))
     distinct: dict[object, Finding] = {}
     for finding in sorted(found, key=lambda finding: finding.severity):
         rate = finding.kind in ("divergence", "not-learning")
@@ -190,6 +199,8 @@ def _summary(search: Search, status: Status, config: Settings | None, findings: 
     widen = _WIDEN.get(uncured.kind, "mend the line, or add bf16 or fp32 to space.precision")
     if uncured.kind == "divergence" and search.space.axes.lr is None:
         widen = "add space.lr, so that the learning rate may change"
+    if uncured.kind == "not-learning" and not (search.control and search.control.fault):
+        widen = uncured.advice  # the base rate learns in fp32
     return f"{reference or 'nothing in the space is stable'} ({uncured.kind}): {widen}"
 
 
@@ -244,28 +255,6 @@ def _tested(search: Search, records: list[TrialRecord]) -> Tested:
         samples_scanned=facts.samples_scanned,
         samples_swept=max((record.samples_swept for record in records), default=0),
     )
-
-
-def _untested(search: Search, evidence: list[TrialRecord]) -> tuple[str, ...]:
-    facts = search.runner.facts
-    notes = ["final accuracy, and faults that come later than the longest trial (amptune.Guard catches those)"]
-    if facts.machine.backend == "emulated":
-        notes.append("GPU speed, GPU memory and CUDA-only kernels: CUDA's autocast was emulated on the CPU")
-        if evidence and evidence[-1].settings.precision == "tf32":
-            notes.append("TF32 rounding: without a GPU, tf32 runs as fp32")
-    peak = max((record.peak_lr for record in evidence), default=0.0)
-    if peak and peak < 0.9 * evidence[-1].settings.lr:
-        notes.append(f"rates above {peak:.3g}, where your schedule peaks on these {facts.dataset_size} samples")
-    swept = max((record.samples_swept for record in evidence), default=0)
-    if evidence and swept < facts.dataset_size:
-        notes.append(f"{facts.dataset_size - swept} samples were not swept; budget.scan_seconds buys more")
-    if evidence and evidence[-1].settings.mode.half and not any(record.evaluated for record in evidence):
-        notes.append("evaluation mode under autocast")
-    counts = sorted(g for g in search.space.axes.gpus or [search.space.base.gpus] if g > facts.machine.max_ranks)
-    notes += [f"{count} GPUs: more than the {facts.machine.max_ranks} that can run here" for count in counts]
-    listed = search.space.axes.precision or [search.space.base.precision]
-    notes += [f"{name}: this GPU has no native support" for name in listed if name not in search.space.precisions]
-    return (*notes, *facts.untested)
 
 
 def _choices(search: Search) -> tuple[Choice, ...]:

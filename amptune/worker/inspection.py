@@ -36,6 +36,7 @@ from amptune.workloads.steps.live_task import LiveTask
 BATCHES_TRIED = 4  # an exception on all of them is a mistake in the code, not a bad sample
 SCAN_SHARE = 0.2  # of budget.minutes, at most
 MAX_CPU_RANKS = 8
+UNKNOWN_TERMS = "whether each key of loss_weights names a loss term: a step in fp32 ran out of memory"
 
 
 class SpecMistake(AmptuneError):
@@ -92,7 +93,7 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
         steps_run=live.passes,
         own_halves=live.backend.own_halves or live.has_half_state,
         true_twins=live.backend.widens,
-        untested=(*workload.untested(), *untested),
+        untested=(*workload.untested(), *untested, *[UNKNOWN_TERMS] * (not terms)),
     )
     return Reply(facts=facts, modules=installed)
 

@@ -20,6 +20,7 @@ from amptune.spec import Settings
 from amptune.spec.model import Base
 from amptune.workloads.importing import import_object
 from amptune.workloads.protocol import Trained, Workload
+from amptune.workloads.schedule import stepper
 from amptune.workloads.task import Task, as_terms
 
 
@@ -53,7 +54,7 @@ class TorchWorkload(Workload):
             model.to(half_dtype(mode))
         optimizer, scaler = task.optimizer(model.parameters(), winner.lr), backend.scaler(mode)
         rates = [group["lr"] for group in optimizer.param_groups]
-        scheduler = task.schedule(optimizer) if task.schedule else None
+        next_rate = stepper(task.schedule(optimizer)) if task.schedule else None
 
         def summed(batch: Any) -> dict[str, torch.Tensor]:
             placed = place(batch, self.device, next(model.parameters()).dtype if mode.half_weights else torch.float32)
@@ -76,10 +77,8 @@ class TorchWorkload(Workload):
             task.clip_gradients()
             scaler.step(optimizer)
             scaler.update()
-            if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-                scheduler.step(sum(means.values()))
-            elif scheduler is not None:
-                scheduler.step()
+            if next_rate is not None:
+                next_rate()
             losses.append(dict(means))
         return Trained("a plain PyTorch loop", model, rates, first, winner.batch_size, losses, summed)
 

@@ -3,10 +3,12 @@
 import pytest
 
 import amptune
-from tests.corpus.cases import CURED, HEALTHY, NOT_PRECISION
+from tests.corpus.cases import CURED, HEALTHY, LOOK_ALIKES, NOT_PRECISION
 
 
-@pytest.mark.parametrize("case", CURED + NOT_PRECISION + HEALTHY[::4] + HEALTHY[3::4], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", CURED + NOT_PRECISION + HEALTHY[::4] + HEALTHY[3::4] + LOOK_ALIKES, ids=lambda case: case.name
+)
 def test_the_right_answer(case, tmp_path, launcher):
     result = amptune.search(case.spec(tmp_path, budget={"scan_seconds": 60}), tmp_path / "study", launcher=launcher)
     assert case.mistakes(result) == [], result.findings

@@ -6,6 +6,7 @@ import pytest
 import amptune
 from amptune.spec import Settings
 from amptune.study.records import TrialRecord
+from amptune.tuning.learning import Learning
 from amptune.tuning.winner import choose
 from tests.contract import WorkloadContract
 from tests.corpus.cases import write_spec
@@ -141,6 +142,66 @@ def test_nothing_stable_says_what_to_widen(search):
 def test_a_budget_that_runs_out_is_inconclusive(search, budget):
     result = search("tuning:clippable", base={"lr": 300.0}, space={"lr": {"low": 1e-6, "high": 300}}, budget=budget)
     assert result.exit_status == 3 and f"budget.{next(iter(budget))}" in result.summary
+
+
+def test_a_base_that_gets_worse_is_no_reference_and_is_repaired(search, tmp_path):
+    space = {"lr": {"low": 1e-4, "high": 2}}
+    result = search("learning:saturating", base={"lr": 2.0}, space=space, budget={"steps": 10, "trials": 8})
+    assert amptune.trials(tmp_path / "study").outcome.iloc[0] == "not-learning"
+    assert "rises" in fault(result, "not-learning").message
+    assert result.status == "stable" and result.config.lr < 0.1 and not result.config.fp32
+
+
+def test_a_trial_too_short_to_show_learning_says_so(search):
+    result = search("learning:converged_on_noise", budget={"steps": 2})
+    assert any("too short to tell" in note for note in result.untested)
+
+
+def test_an_evaluation_that_could_not_be_probed_is_reported(search):
+    result = search("learning:no_loss_in_evaluation", budget={"steps": 2})
+    assert any("evaluation mode" in note and "only boxes" in note for note in result.untested)
+
+
+def trained(lr, before, after, precision="fp32", seed=0):
+    spread = (0.97, 1.0, 1.01, 1.02)
+    return TrialRecord(
+        stage="control",
+        settings=Settings(precision=precision, lr=lr, batch_size=8),
+        seed=seed,
+        outcome="stable",
+        loss_before={"loss": (before,) * 4},
+        loss_after={"loss": tuple(after * factor for factor in spread)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "own", "best", "condemned"),
+    [
+        (1.91, 2.3, 1.46, True),
+        (1.64, 1.54, 1.27, True),  # it gains a little, where a far lower rate gains much more
+        (1.0, 1.2, 0.92, True),
+        (1.0, 1.3, 1.0, True),  # no rate learns, and this one harms
+        (1.0, 1.08, 0.95, False),  # a converged checkpoint
+        (0.001, 0.02, 0.0005, False),
+        (1.64, 1.35, 1.27, False),
+    ],
+)
+def test_a_high_rate_against_a_low_one(before, own, best, condemned):
+    record, reference = trained(0.5, before, own), trained(0.01, before, best)
+    learning = Learning(record.settings, [record, reference])
+    assert bool(learning.shortfall(record, reference) or learning.worsening(record)) == condemned
+
+
+@pytest.mark.parametrize(
+    ("record", "advice"),
+    [
+        (trained(0.03, 2.0, 1.99, "fp16"), "the rate is not the cause"),
+        (trained(0.03, 2.0, 1.99, seed=1), "depends on the seed"),
+        (trained(0.3, 2.0, 1.99), "use a rate nearer 0.03"),
+    ],
+)
+def test_advice_follows_what_differs_from_the_reference(record, advice):
+    assert advice in Learning(record.settings, []).shortfall(record, trained(0.03, 2.0, 0.5)).advice
 
 
 def timed(precision, batch_size, speed, lr=0.1):

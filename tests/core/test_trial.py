@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.corpus.cases import FOLDER
 
 sys.path.insert(0, str(FOLDER))
 import healthy
+import learning
 import not_precision
 import overflowing
 import parts
@@ -64,6 +66,88 @@ def test_a_long_warm_up_is_compressed_and_reaches_the_full_rate():
     shares = [warmup.share(step, 50) for step in range(50)]
     assert len(warmup.shape) == 1000 and warmup.peaks == pytest.approx((0.5,))
     assert shares == sorted(shares) and shares[0] == pytest.approx(1e-3) and shares[20:] == [1] * 30
+
+
+def trial_of(live, steps=12, **plan):
+    return Trial(live, Plan(stage="allowlist", settings=live.settings, steps=steps, seed=0, **plan), ()).run()
+
+
+def scheduled(schedule):
+    return live_task(lambda: replace(learning.on_plateau(), schedule=schedule), lr=20.0)
+
+
+class ByUpdates(learning.CountedWarmup):
+    def step(self, epoch, metric=None):
+        self.group["lr"] = self.peak / 1000 if not epoch else self.group["lr"]
+
+    def step_update(self, num_updates):
+        super().step(num_updates)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        learning.CountedWarmup,
+        ByUpdates,
+        torch.optim.lr_scheduler.ReduceLROnPlateau,
+        lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 20.0, total_steps=100),
+    ],
+)
+def test_a_schedule_is_followed_to_its_peak_whatever_its_step_takes(schedule):
+    assert Warmup.of(scheduled(schedule)).peaks == pytest.approx((20.0,))
+
+
+class Breaks(learning.CountedWarmup):
+    def step(self, epoch):
+        super().step([0, 1, 2][epoch])
+
+
+class WantsMore(learning.CountedWarmup):
+    def step_update(self, trainer):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"), [(Breaks, "at 0.22.*IndexError"), (WantsMore, "'trainer'"), (id, "has no step")]
+)
+def test_a_schedule_that_cannot_be_followed_is_an_error(schedule, message):
+    with pytest.raises(amptune.AmptuneError, match=f"Task.schedule.*{message}"):
+        Warmup.of(scheduled(schedule))
+
+
+def test_a_memory_measurement_that_raises_is_reported():
+    class FailsFirst(torch.optim.SGD):
+        failures = [RuntimeError("no kernel")]
+
+        def step(self):
+            if self.failures:
+                raise self.failures.pop()
+            super().step()
+
+    record = trial_of(live_task(lambda: replace(learning.on_plateau(), optimizer=FailsFirst)), memory_gb=1.0)
+    assert record.peak_memory_gb is None
+    assert record.untested == ("the memory that a step needs, since measuring it raised RuntimeError: no kernel",)
+
+
+def test_the_share_of_frozen_values_is_that_of_the_weights_named():
+    cause = trial_of(live_task(not_precision.half_norm_gains, precision="pure-bf16", lr=1e-3)).cause
+    assert "in 1.weight, 100% of the values" in cause.message
+
+
+@pytest.mark.parametrize(
+    ("factory", "lr", "opposed"),
+    [
+        (learning.gan, 3e-3, ("critic", "generator")),
+        (learning.least_squares_gan, 3e-3, ("critic", "generator")),
+        (learning.summed_gan, 3e-3, ("loss",)),
+        (learning.tug_of_war, 0.3, ()),
+        (healthy.matching_ties, 0.3, ()),
+        (learning.straight_through, 3e-3, ()),
+    ],
+)
+def test_only_a_hidden_opponent_excuses_a_rising_term(factory, lr, opposed):
+    record = trial_of(live_task(factory, precision="fp32", lr=lr), steps=20, measure=False)
+    assert record.loss_after and record.opposed == opposed and not record.untested
 
 
 @pytest.mark.parametrize(

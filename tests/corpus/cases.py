@@ -118,6 +118,17 @@ NOT_PRECISION = [
         ("frozen-weights",),
         base={"precision": "pure-bf16", "lr": 1e-3},
     ),
+    Case("rate too high", "learning:behind_counted_warmup", ("divergence",), base={"lr": 3.0}),
+    Case("gets worse", "learning:saturating", ("not-learning",), base={"lr": 2.0}),
+    *(
+        Case("state rounds away", f"learning:{function}", ("frozen-state",), source, base={"precision": precision})
+        for function, source, precision in [
+            ("slow_running_mean", "self.keep *", "pure-bf16"),
+            ("running_mean_of_activations", "self.keep *", "fp16"),
+            ("float_counter", "self.seen += 1", "pure-bf16"),
+            ("warming_weight_average", "mul_(decay)", "pure-bf16"),
+        ]
+    ),
     Case("half optimizer", "not_precision:half_adam", ("optimizer",), base={"precision": "pure-fp16"}),
     Case("half optimizer", "not_precision:half_rmsprop", ("optimizer",), base={"precision": "pure-fp16"}),
     Case("written cast", "hidden:written_cast", ("overflow",), "torch.float16", base={"precision": "bf16"}),
@@ -152,6 +163,14 @@ HEALTHY += [
     )
 ]
 
+LOOK_ALIKES = [
+    Case("opposed losses", "learning:gan"),
+    Case("opposed losses", "learning:summed_gan"),
+    Case("converged checkpoint", "learning:converged_on_noise"),
+    Case("state that keeps up", "learning:quick_running_mean", base={"precision": "pure-bf16"}),
+    Case("state that keeps up", "learning:batch_norm_and_memory", base={"precision": "pure-bf16"}),
+]
+
 # Real models from Hugging Face: outside `make test`, inside CI.
 _T5 = {"lr": 1e-4, "batch_size": 2}
 PRETRAINED = [
@@ -159,4 +178,4 @@ PRETRAINED = [
     Case("masked log(0)", "pretrained:t5_small", base=_T5),
 ]
 
-CASES = CURED + NOT_PRECISION + HEALTHY
+CASES = CURED + NOT_PRECISION + HEALTHY + LOOK_ALIKES

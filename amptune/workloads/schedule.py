@@ -1,0 +1,45 @@
+"""Step a learning-rate scheduler, whatever its `step` wants to be told."""
+
+import inspect
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from amptune.errors import AmptuneError
+
+ADVICE = "return an object whose step() takes no argument and moves the schedule on by one iteration"
+
+_METRIC = re.compile("metric|loss|score|acc", re.IGNORECASE)
+_COUNT = re.compile("epoch|step|iter|update|^[int]$", re.IGNORECASE)
+
+
+def stepper(scheduler: Any) -> Callable[[], None]:
+    """A function that moves `scheduler` on by one iteration.
+
+    A count of epochs is given the iteration, which passes through the same rates, only sooner. A metric
+    always improves, so that the rate stays as high as it can in a real run.
+    """
+    kind = type(scheduler).__name__
+    if not callable(getattr(scheduler, "step", None)):
+        raise AmptuneError(f"Task.schedule returned a {kind}, which has no step(): {ADVICE}")
+    # timm's schedulers act in one of these two methods, and ignore the other.
+    methods = [getattr(scheduler, name) for name in ("step", "step_update") if hasattr(scheduler, name)]
+    calls = [(method, _required(method)) for method in methods]
+    for name in (name for _, names in calls for name in names):
+        if not (_METRIC.search(name) or _COUNT.search(name)):
+            raise AmptuneError(f"Task.schedule: amptune cannot tell what {kind}.step wants as {name!r}: {ADVICE}")
+    counts, rising = itertools.count(1), getattr(scheduler, "mode", "min") == "max"
+
+    def step() -> None:
+        count = next(counts)
+        metric = 1.01**count if rising else 0.99**count
+        for method, names in calls:
+            method(**{name: metric if _METRIC.search(name) else count for name in names})
+
+    return step
+
+
+def _required(method: Callable[..., object]) -> list[str]:
+    parameters = inspect.signature(method).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
