@@ -66,6 +66,8 @@ FINDING_COLUMNS = {
     "line": "Int64",
     **dict.fromkeys(("source", "function", "module", "operator", "term", "sample_name", "cured_by"), "string"),
     **dict.fromkeys(("sample", "step", "rank"), "Int64"),
+    "costly_cure": "string",
+    "half_share": "Float64",
 }
 CURVE_COLUMNS = {
     "study": "category",
@@ -100,6 +102,7 @@ def findings(*studies: Studies) -> pd.DataFrame:
                     "trial": number,
                     **dict(finding),
                     "cured_by": finding.cured_by and str(finding.cured_by),
+                    "costly_cure": ", ".join(map(str, finding.costly_cure)) or None,
                 }
 
     return _frame((row for study in _load(studies) for row in rows(study)), FINDING_COLUMNS)

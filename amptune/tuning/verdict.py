@@ -100,7 +100,8 @@ def _status(search: Search, final: TrialRecord | None) -> Status:
     if search.workload_fault is not None:
         return "unstable"
     no_reference = search.reference is None and search.control and search.control.record.outcome in _UNDECIDED
-    untestable = any(record.outcome == "untested" for record in search.examined()) or not search.space.precisions
+    compared = search.runner.where(lambda plan: plan.probe)
+    untestable = any(record.outcome == "untested" for record in compared) or not search.space.precisions
     return "inconclusive" if search.ran_out or no_reference or untestable else "unstable"
 
 
