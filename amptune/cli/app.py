@@ -1,6 +1,6 @@
 """The commands. Each imports its work when it runs, so that `--help` is instant."""
 
-import signal
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from amptune.cli import interrupts
 from amptune.errors import AmptuneError
 from amptune.formats.files import printable
 from amptune.version import VERSION
@@ -27,15 +28,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print result.json instead 
 
 
 @contextmanager
-def _exit_statuses() -> Iterator[None]:
+def _exit_statuses(if_interrupted: str = "") -> Iterator[None]:
     try:
-        yield
+        with interrupts.cleaning_up(if_interrupted):
+            yield
     except (AmptuneError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2) from None
-    except KeyboardInterrupt:
-        print("interrupted; a search goes on from here when you run it again", file=sys.stderr)
-        raise typer.Exit(130) from None
 
 
 def _version(asked: bool) -> None:
@@ -69,7 +68,7 @@ def init(
         written, problem = (write_example(out), None) if config is None else write_starter(config, out, setup)
         if problem is not None:
             print(printable(f"warning: before you search, mend this or set workload.setup: {problem}"), file=sys.stderr)
-        print(printable(f"wrote {written}\nnext: amptune search {written}"))
+        print(printable(f"wrote {written}\nnext: amptune search {shlex.quote(str(written))}"))
 
 
 @app.command()
@@ -78,6 +77,7 @@ def search(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The study folder [default: studies/NAME].")] = None,
     jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Trials to run side by side.")] = 1,
     replay: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A guard file to cover too.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier study aside, and start anew.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Search for a stable config and its fp32 allowlist. Run again, it resumes."""
@@ -85,9 +85,9 @@ def search(
     from amptune.cli.live import TerminalProgress
     from amptune.tuning import api
 
-    with _exit_statuses():
+    with _exit_statuses("the search goes on from here when you run it again" + " without --fresh" * fresh):
         with TerminalProgress() as progress:
-            result = api.search(spec, out, jobs=jobs, replay=replay or (), progress=progress)
+            result = api.search(spec, out, jobs=jobs, replay=replay or (), fresh=fresh, progress=progress)
         output.print_result(result, api.study_path(result.name, out), as_json)
     raise typer.Exit(result.exit_status)
 
@@ -150,7 +150,6 @@ def report(
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that cluster jobs are cancelled too
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

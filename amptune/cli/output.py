@@ -9,6 +9,7 @@ from rich.text import Text
 
 from amptune.formats.files import printable
 from amptune.report import wording
+from amptune.study import folder
 from amptune.study.records import Finding, Result, Verification
 
 INDENT = " " * 10
@@ -16,7 +17,7 @@ INDENT = " " * 10
 
 def print_result(result: Result, study: Path | None, as_json: bool) -> None:
     if as_json:
-        print(result.model_dump_json(indent=1))
+        print(folder.as_json(result))
         return
     _line()
     for finding in result.findings:
@@ -43,7 +44,7 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
 
 def print_verification(verification: Verification, as_json: bool) -> None:
     if as_json:
-        print(verification.model_dump_json(indent=1))
+        print(folder.as_json(verification))
         return
     rows = ([c.name, c.expected, c.found, "ok" if c.passed else "FAILED"] for c in verification.checks)
     print_table(["check", "expected", "found", ""], rows)

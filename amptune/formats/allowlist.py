@@ -71,7 +71,7 @@ def regions_at(document: yaml_text.Document, key: yaml_text.Key, entries: object
     listed = {(*key, i): entry for i, entry in enumerate(entries)} if isinstance(entries, list) else None
     regions = []
     for place, entry in ({key: entries} if listed is None else listed).items():
-        if isinstance(entry, dict) and entry.get("module") is not None:
+        if isinstance(entry, dict) and (entry.get("module") is not None or document.says_none((*place, "module"))):
             entry = {**entry, "module": document.typed.get((*place, "module"), entry["module"])}
         try:
             regions.append(Region.parse(entry))

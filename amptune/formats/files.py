@@ -1,5 +1,6 @@
 """Writes that leave the old file or the new one, never half of one."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,9 +38,25 @@ def relative(path: Path, folder: Path) -> str:
     return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
 
 
+def digest(file: Path) -> str:
+    hashed = hashlib.sha256()
+    try:
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                hashed.update(block)
+    except OSError as error:
+        raise AmptuneError(f"cannot read {file}: {error.strerror}") from error
+    return hashed.hexdigest()[:16]
+
+
+def encodable(text: str) -> str:
+    """Text with the bytes of a file name that are not UTF-8 spelled out."""
+    return text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+
+
 def printable(text: str) -> str:
     """Users' text with control characters, which could drive a terminal, replaced by spaces."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in encodable(text))
 
 
 def comment(text: str, indent: str = "") -> str:

@@ -5,6 +5,7 @@ keep the last of two equal keys silently, and expand aliases without limit.
 """
 
 import ast
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ import yaml
 from charset_normalizer import from_bytes
 
 from amptune.errors import AmptuneError
+from amptune.formats.commas import inside_a_number
 
 MAX_BYTES = 256 * 1024  # real specs are under 4 KiB; PyYAML parses this much in about a second
 MAX_DEPTH = 32
@@ -32,7 +34,12 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(["", "~", "null"]),
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
+    **{".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf},
+    ".nan": json.loads("NaN"),  # json's own object, so that settings still equal their stored copy
 }
+# The first release began stable.yaml so, and wrote the string "None" there without quotes.
+_NONE_IS_TEXT = "# The winning settings. This is a spec: `amptune diagnose` passes it."
+_TAGGED: dict[str, type] = {"int": int, "float": float, "bool": bool, "null": type(None)}
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|python/tuple)|!")
 
 
@@ -52,6 +59,10 @@ class Document:
             known = known[:-1]
         dotted = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).lstrip(".")
         return f"{self.name}:{self.lines.get(known, 1)}  {dotted + ': ' if dotted else ''}{problem}"
+
+    def says_none(self, key: Key) -> bool:
+        """Where only text makes sense, `None` is a name like any other."""
+        return self.typed.get(key) == "None"
 
     def error(self, key: Sequence[str | int], problem: str) -> AmptuneError:
         return AmptuneError(self.locate(key, problem))
@@ -73,7 +84,7 @@ def parse(raw: bytes, name: str) -> Document:
     document = Document(name)
     try:
         _screen(text, name)
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        root = yaml.compose(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -83,8 +94,22 @@ def parse(raw: bytes, name: str) -> Document:
             raise
         raise AmptuneError(f"{name} is not YAML text: {str(error).splitlines()[0]}") from None
     if root is not None:
-        document.data = _Builder(document).build(root, ())
+        document.data = _Builder(document, none_is_text=_NONE_IS_TEXT in text.split("\n")).build(root, ())
     return document
+
+
+class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return ""  # so that a node has a tag only if the file gives it one
+
+    def scan_to_next_token(self) -> None:
+        """YAML forbids tabs only as indentation, and PyYAML forbids them everywhere."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (
+            self.flow_level or self.buffer[self.pointer - self.column : self.pointer].strip()
+        ):
+            self.forward()
+            super().scan_to_next_token()
 
 
 class _Dumper(yaml.SafeDumper):
@@ -126,7 +151,7 @@ def _decode(raw: bytes, name: str) -> str:
 def _screen(text: str, name: str) -> None:
     """Refuse deep nesting and tags before the recursive composer sees them."""
     depth = 0
-    for count, event in enumerate(yaml.parse(text, Loader=yaml.SafeLoader)):
+    for count, event in enumerate(yaml.parse(text, Loader=_Loader)):
         place = f"{name}:{event.start_mark.line + 1 if event.start_mark else 1}"
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
@@ -145,6 +170,8 @@ def _hint(problem: str) -> str:
 
 
 def _scalar(text: str) -> Any:
+    if text == "None":  # "none" stays text, as in `reduction: none`
+        return None
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INT.fullmatch(text):
@@ -182,8 +209,8 @@ def _rejoined(node: yaml.Node, rest: Iterator[yaml.Node]) -> yaml.Node:
 
 
 class _Builder:
-    def __init__(self, document: Document) -> None:
-        self.document = document
+    def __init__(self, document: Document, none_is_text: bool) -> None:
+        self.document, self.none_is_text = document, none_is_text
         self.values = 0
 
     def build(self, node: yaml.Node, key: Key) -> Any:
@@ -195,12 +222,25 @@ class _Builder:
             raise self.document.error(key[:1], f"nested deeper than the limit of {MAX_DEPTH} levels")
         if isinstance(node, yaml.ScalarNode):
             self.document.typed[key] = node.value
-            return _scalar(node.value) if node.style is None else node.value
+            return self._value(node, key)
+        if number := inside_a_number(node):
+            problem = f"the comma in {number} splits it into two values; write one number without a comma (with a "
+            raise self.document.error(key, problem + "point for decimals), or put a space after the comma")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key)
         items = iter(node.value)
         rest = items if getattr(node, "flow_style", False) else iter(())
         return [self.build(_rejoined(item, rest), (*key, i)) for i, item in enumerate(items)]
+
+    def _value(self, node: yaml.ScalarNode, key: Key) -> Any:
+        tag = node.tag.rpartition(":")[2]
+        if tag in _TAGGED:
+            value = _scalar(node.value)
+            if type(value) is not _TAGGED[tag] and not (tag == "float" and type(value) is int):
+                raise self.document.error(key, f"{node.value!r:.60} does not fit its tag !!{tag}")
+            return _TAGGED[tag](value) if tag == "float" else value
+        is_text = tag == "str" or node.style is not None or (self.none_is_text and node.value == "None")
+        return node.value if is_text else _scalar(node.value)
 
     def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, Any]:
         own: dict[str, Any] = {}

@@ -13,6 +13,8 @@ class Lost(Exception):
 
 
 class Running(Protocol):
+    """It may have a `poll_seconds`, to be asked less often than a hundred times a second."""
+
     def exits(self) -> list[int | None]:
         """Each rank's exit status, negative for a signal, None while it runs. May raise `Lost`."""
 

@@ -24,6 +24,7 @@ GRACE_SECONDS = 1.0  # for the rank that caused a failure to report it, after on
 LOST_RETRIES = 3
 RISING = 5.0  # a crash after the loss or gradient has grown this much is the divergence's doing
 
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+) in (?P<function>\S+)')
 
 
@@ -69,7 +70,7 @@ class Supervisor:
                 caused = [r for r in failed if not _only_suffered(replies[r])]
                 if caused or None not in exits or now - first_failure > GRACE_SECONDS:
                     rank = (caused or failed)[0]
-                    return replies[rank] or _died(job, folder, rank, exits[rank] or 0)
+                    return _marked(replies[rank] or _died(job, folder, rank, exits[rank] or 0), exits)
             elif None not in exits:
                 return _joined([reply for reply in replies if reply is not None])
             latest = [_read(jobs.beat_file(folder, rank)) for rank in range(job.ranks)]
@@ -80,7 +81,7 @@ class Supervisor:
                 time.sleep(0.5)
                 return _hung(job, folder, exits, patience)
             on_poll()
-            time.sleep(POLL_SECONDS)
+            self.stopping.wait(getattr(running, "poll_seconds", POLL_SECONDS))
 
 
 def _tidy(folder: Path) -> None:
@@ -118,6 +119,11 @@ def _joined(replies: list[Reply]) -> Reply:
         return replies[0]
     passes = sum(reply.record.steps_run for reply in replies if reply.record)
     return Reply(record=record.model_copy(update={"steps_run": passes}))
+
+
+def _marked(reply: Reply, exits: list[int | None]) -> Reply:
+    killed = any(status is not None and -status in _FROM_OUTSIDE for status in exits)
+    return Reply(record=reply.record.model_copy(update={"killed": True})) if killed and reply.record else reply
 
 
 def _died(job: Job, folder: Path, rank: int, status: int) -> Reply:

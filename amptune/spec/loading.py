@@ -10,25 +10,28 @@ from pydantic import BaseModel, ValidationError
 from amptune.errors import AmptuneError, suggest
 from amptune.formats import yaml_text
 from amptune.formats.allowlist import regions_at
-from amptune.formats.files import relative
+from amptune.formats.files import encodable, relative
 from amptune.formats.yaml_text import Document
 from amptune.spec.model import Spec, WorkloadSpec, file_of
 
 _USUAL_NAMES = {"learning_rate": "lr", "min": "low", "max": "high", "n_trials": "trials", "dtype": "precision"}
 
 
-def load_spec(path: Path) -> tuple[Spec, Document]:
-    """The spec, with absolute paths, and its document, for errors that only show later."""
+def load_spec(path: Path, find: Callable[[Path], Path] | None = None) -> tuple[Spec, Document]:
+    """The spec, with absolute paths, and its document, for errors that only show later.
+
+    Paths are relative to the spec, unless `find` is there to say where they lead.
+    """
     path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     document = yaml_text.read(path)
     spec = from_document(document)
     folder = path.absolute().parent
     if "name" not in spec.model_fields_set:
-        spec = spec.model_copy(update={"name": path.stem})
+        spec = spec.model_copy(update={"name": encodable(path.stem)})
 
     def absolute(key: str, given: str) -> str:
         try:
-            found = (folder / Path(given).expanduser()).resolve()
+            found = (find or folder.joinpath)(Path(given).expanduser()).resolve()
             if found.is_file():
                 return str(found)
         except (OSError, RuntimeError, ValueError):
@@ -42,7 +45,7 @@ def from_document(document: Document) -> Spec:
     if not isinstance(document.data, dict):
         raise document.error((), "a spec is a mapping with a `workload:` key; `amptune init` writes one")
     data = dict(document.data)
-    if data.get("name") is not None and ("name",) in document.typed:
+    if (data.get("name") is not None and ("name",) in document.typed) or document.says_none(("name",)):
         data["name"] = document.typed["name",]
     if isinstance(data.get("base"), dict) and "fp32" in data["base"]:
         data["base"] = {**data["base"], "fp32": regions_at(document, ("base", "fp32"), data["base"]["fp32"])}

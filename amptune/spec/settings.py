@@ -24,7 +24,7 @@ RegionEntry = Annotated[Region, PlainValidator(Region.parse), PlainSerializer(Re
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
 class Settings(Frozen):

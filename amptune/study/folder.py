@@ -15,6 +15,11 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 STEPS = "steps.jsonl"
 STABLE_FILE = "stable.yaml"
+REPORT_FILE = "report.html"
+
+
+class Damaged(AmptuneError):
+    """A record that is cut short, or is not one."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,14 @@ class StudyFolder:
     def journal_file(self) -> Path:
         return self.path / "journal.log"
 
+    @property
+    def spare_manifest_file(self) -> Path:
+        return self.path / ".study.json"
+
+    @property
+    def reads_file(self) -> Path:
+        return self.path / "reads.json"
+
     def trial_folder(self, number: int) -> Path:
         return self.path / "trials" / f"{number:04d}"
 
@@ -62,22 +75,43 @@ class StudyFolder:
 
 
 def save(path: Path, record: BaseModel) -> None:
-    write_text(path, record.model_dump_json(indent=1) + "\n")
+    write_text(path, as_json(record) + "\n")
+
+
+def as_json(record: BaseModel) -> str:
+    """pydantic's own JSON refuses a path that is not UTF-8."""
+    return (
+        json.dumps(record.model_dump(mode="json"), indent=1, ensure_ascii=False)
+        .encode(errors="backslashreplace")
+        .decode()
+    )
 
 
 def load(path: Path, kind: type[Stored]) -> Stored:
+    remedy = "`amptune search` rebuilds what it can"
     try:
         data = json.loads(path.read_bytes())
-        if isinstance(data, dict) and "format" in kind.model_fields:
-            check_format(data.get("format"), FORMAT, path)
+    except OSError as error:
+        raise AmptuneError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{path} cannot be read: {error}; {remedy}") from None
+    if isinstance(data, dict) and "format" in kind.model_fields:
+        if type(data.get("format")) is not int:
+            raise Damaged(f"{path} is damaged: it has no format number; {remedy}")
+        check_format(data["format"], FORMAT, path)
+    try:
         return kind.model_validate(data)
-    except AmptuneError:
-        raise
     except ValidationError as error:
         first = error.errors()[0]
-        raise AmptuneError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise AmptuneError(f"{path} cannot be read: {error}") from None
+        raise Damaged(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}; {remedy}") from None
+
+
+def load_if_whole(path: Path, kind: type[Stored]) -> Stored | None:
+    """None for a file that is missing or damaged. A newer format is still refused."""
+    try:
+        return load(path, kind) if path.is_file() else None
+    except Damaged:
+        return None
 
 
 def read_steps(folder: Path) -> list[StepLog]:

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
+from amptune.formats.files import encodable
 from amptune.spec.model import Budget
 from amptune.spec.settings import RegionEntry, Settings
 
@@ -24,7 +25,7 @@ WORKLOAD_KINDS = frozenset({"bad-sample", "singular-formula"})
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
 class Finding(Record):
@@ -47,6 +48,11 @@ class Finding(Record):
     cured_by: RegionEntry | None = None
     costly_cure: tuple[RegionEntry, ...] = ()  # regions that cure it, but leave under half the work in half precision
     half_share: float | None = None  # with those
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _encodable(cls, value: object) -> object:
+        return encodable(value) if isinstance(value, str) else value
 
     @property
     def place(self) -> str:
@@ -103,7 +109,14 @@ class TrialRecord(Record):
     samples_swept: int = 0
     evaluated: bool = False  # an evaluation-mode pass was compared too
     untested: tuple[str, ...] = ()  # checks that could not be made, and why
+    killed: bool = False  # its process was ended from outside
     seconds: float = 0.0
+
+    @property
+    def lasts(self) -> bool:
+        """False if it may only describe the machine on that day, so that a later search runs it again."""
+        cramped = any(finding.kind == "small-twins" for finding in self.findings)
+        return not (self.killed or cramped or self.outcome in ("hang", "crash", "out-of-memory", "untested"))
 
     @property
     def stable(self) -> bool:
@@ -146,6 +159,8 @@ class Facts(Record):
     true_twins: bool = True  # False if the workload runs only with the half types that it asks for
     adaptive: bool = False  # Adam-like: the rate scales with the square root of the batch size
     sources: dict[str, str] = {}  # digests of the user's own modules, and of the resolved framework config
+    data_digest: str = ""  # of the scanned samples
+    first_losses: tuple[float, ...] = ()  # in fp32, untrained
     seconds: float = 0.0  # to build the workload and take a step
     steps_run: int = 0
     untested: tuple[str, ...] = ()

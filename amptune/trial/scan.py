@@ -1,5 +1,6 @@
 """Find the samples most likely to break a run, within a time limit."""
 
+import hashlib
 import heapq
 import math
 import random
@@ -28,15 +29,18 @@ _LARGE = ("size", "value", "box area")  # where more is harder, and adds up over
 class Scan:
     scanned: int
     hard: tuple[HardSamples, ...]
+    digest: str = ""  # of all that it saw
 
 
-def scan(task: Task, seconds: float, seed: int, heartbeat: Callable[[], None] = lambda: None) -> Scan:
+def scan(
+    task: Task, seconds: float, seed: int, heartbeat: Callable[[], None] = lambda: None, most: int | None = None
+) -> Scan:
     order = list(range(len(task.dataset)))
     random.Random(seed).shuffle(order)
     deadline = time.monotonic() + seconds
     columns: dict[tuple[str, str], dict[int, float]] = {}
-    unreadable, scanned = [], 0
-    for index in order:
+    unreadable, scanned, hashed = [], 0, hashlib.sha256()
+    for index in order[:most]:
         if scanned and time.monotonic() > deadline:
             break
         heartbeat()
@@ -47,11 +51,12 @@ def scan(task: Task, seconds: float, seed: int, heartbeat: Callable[[], None] = 
             unreadable.append(index)
             continue
         for path, array in _arrays(sample, "sample", MAX_DEPTH):
+            hashed.update(array.tobytes())
             for feature, value in _features(array):
                 column = columns.setdefault((feature, path), {})
                 column[index] = max(value, column.get(index, value))
     hard = [HardSamples(reason="cannot be loaded", samples=(i,), crowd=False) for i in unreadable[:1]]
-    return Scan(scanned, (*hard, *_extremes(columns)))
+    return Scan(scanned, (*hard, *_extremes(columns)), hashed.hexdigest()[:16])
 
 
 def _arrays(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from amptune.errors import AmptuneError
-from amptune.formats.files import write_text
+from amptune.formats.files import digest
 from amptune.formats.yaml_text import Document
 from amptune.launch.local import LocalLauncher
 from amptune.launch.protocol import Launcher
@@ -18,10 +19,13 @@ from amptune.launch.supervisor import Supervisor
 from amptune.spec import Space, Spec, load_spec
 from amptune.study import folder as study_folder
 from amptune.study.folder import StudyFolder
-from amptune.study.records import Facts, Result
+from amptune.study.ownership import OwnFiles, clear_job, is_result
+from amptune.study.reads import Reads
+from amptune.study.records import Facts, Manifest, Result
 from amptune.tuning import resume
 from amptune.tuning.progress import Progress
 from amptune.worker.jobs import Job
+from amptune.workloads.kinds import outputs_of
 
 PathLike = str | os.PathLike[str]
 
@@ -32,21 +36,33 @@ def search(
     *,
     jobs: int = 1,
     replay: Sequence[PathLike] = (),
+    fresh: bool = False,
     progress: Progress | None = None,
     launcher: Launcher | None = None,
 ) -> Result:
     """Search for a stable config, and write the study to `out` (default `studies/<name>/`).
 
-    Run again, it resumes. `jobs` trials run side by side, and `replay` lists files from `Guard` that the
-    allowlist must cover. A `launcher` that several searches share saves each its start-up.
-    Bad input raises `AmptuneError`.
+    Run again, it resumes; with `fresh` it moves the earlier study to a folder beside it, and starts anew.
+    `jobs` trials run side by side, and `replay` lists files from `Guard` that the allowlist must cover.
+    A `launcher` that several searches share saves each its start-up. Bad input raises `AmptuneError`.
     """
     loaded, document = load_spec(Path(spec))
     if jobs < 1:
         raise AmptuneError("jobs must be at least 1")
-    folder = StudyFolder(study_path(loaded.name, out).absolute())
+    folder, progress = StudyFolder(study_path(loaded.name, out).absolute()), progress or Progress()
+    OwnFiles(folder, outputs_of(loaded.workload.kind)).refuse_foreign()
     with resume.exclusively(folder.path), supervising(loaded, jobs, launcher) as supervisor:
-        return _run(loaded, document, folder, supervisor, jobs, replay, progress or Progress(), judge_only=False)
+        own = OwnFiles(folder, outputs_of(loaded.workload.kind))
+        own.claim()
+        if fresh and (aside := own.set_aside()):
+            progress.say(f"the earlier study is now in {aside}")
+        try:
+            return _run(loaded, document, folder, supervisor, jobs, replay, progress, own)
+        except resume.OtherStudy as error:
+            options = [*["--out", out] * (out is not None), *["--jobs", jobs] * (jobs > 1)]
+            options += [word for file in replay for word in ("--replay", file)]
+            command = shlex.join(map(str, ["amptune", "search", "--fresh", *options, spec]))
+            raise AmptuneError(f"{error}\nTo set that study aside and search again, run: {command}") from None
 
 
 def diagnose(
@@ -62,12 +78,12 @@ def diagnose(
     target = None if out is None else StudyFolder(Path(out).expanduser())
     if target is not None and (target.manifest_file.exists() or target.journal_file.exists()):
         raise AmptuneError(f"{out} is a study, whose result.json must stay: give another --out")
+    if target is not None and os.path.lexists(target.result_file) and not is_result(target.result_file):
+        raise AmptuneError(f"{target.result_file} is not a result of amptune's: give another --out, or move it")
     with scratch_folder(loaded) as scratch, supervising(loaded, 1, launcher) as supervisor:
         alone = loaded.model_copy(update={"space": Space()})
         replays = [] if replay is None else [replay]
-        result = _run(
-            alone, document, StudyFolder(scratch), supervisor, 1, replays, progress or Progress(), judge_only=True
-        )
+        result = _run(alone, document, StudyFolder(scratch), supervisor, 1, replays, progress or Progress(), None)
     if target is not None:
         study_folder.save(target.result_file, result)
     return result
@@ -79,8 +95,11 @@ def study_path(name: str, out: PathLike | None) -> Path:
     return Path("studies") / (re.sub(r"[^\w.+=@-]+", "-", name).strip(".-") or "study")
 
 
-def inspect(spec: Spec, document: Document | None, supervisor: Supervisor, folder: Path, scan: bool) -> Facts:
-    reply = supervisor.run(Job(kind="inspect", spec=spec, scan=scan), folder / "jobs" / "inspect")
+def inspect(
+    spec: Spec, document: Document | None, supervisor: Supervisor, folder: Path, scan: bool, rescan: int = 0
+) -> Facts:
+    clear_job(job := folder / "jobs" / "inspect")
+    reply = supervisor.run(Job(kind="inspect", spec=spec, scan=scan, rescan=rescan), job)
     if reply.facts is None:
         raise (document.error(reply.key, str(reply.error)) if reply.key and document else AmptuneError(reply.error))
     return reply.facts.model_copy(update={"machine": supervisor.launcher.adapt(reply.facts.machine, reply.modules)})
@@ -111,37 +130,54 @@ def _run(
     jobs: int,
     replay: Sequence[PathLike],
     progress: Progress,
-    judge_only: bool,
+    own: OwnFiles | None,
 ) -> Result:
-    began = time.monotonic()
-    replays = {resume.digest(file): str(file) for file in (Path(p).expanduser().absolute() for p in replay)}
+    """Without `own` the base is only judged, and nothing is kept."""
+    began, judge_only = time.monotonic(), own is None
+    replays = {digest(file): str(file) for file in (Path(p).expanduser().absolute() for p in replay)}
     earlier = resume.earlier_manifest(folder, spec)
     # Optuna takes a second to import, which the worker meanwhile spends on torch.
-    from amptune.report.html import study_page
-    from amptune.tuning.emit import emit
+    from amptune.tuning.emit import publish
     from amptune.tuning.runner import Runner
     from amptune.tuning.search import Search
     from amptune.tuning.verdict import conclude, conclude_replay
 
     progress.say("inspecting the workload" + ", to resume" * bool(earlier))
-    facts = inspect(spec, document, supervisor, folder.path, scan=earlier is None and not (judge_only and replays))
+    facts, reads = _open_study(spec, document, folder, supervisor, earlier, scan=not (judge_only and replays))
+    resume.drop_what_does_not_last(folder, progress.say)
     facts = resume.record_study(folder, spec, facts, earlier)
     progress.say(
         f"running on {facts.machine.hardware}" + (", with CUDA autocast emulated" * (facts.machine.backend != "cuda"))
     )
-    runner = Runner(spec, facts, folder, supervisor, progress, jobs, replays)
+    runner = Runner(spec, facts, folder, supervisor, progress, reads, jobs, replays)
     if judge_only and replays:
         return conclude_replay(runner, runner.run(runner.plans.replay(facts.base)), time.monotonic() - began)
     stages = Search(runner, judge_only)
     stages.run()
     result = conclude(stages, time.monotonic() - began)
-    if judge_only:
-        return result
-    previous = folder.result()
-    if result.status == "stable":
-        result = emit(runner, result)
-    for stale in set(previous.files if previous else ()) - set(result.files):
-        (folder.path / Path(stale).name).unlink(missing_ok=True)
-    study_folder.save(folder.result_file, result)
-    write_text(folder.path / "report.html", study_page(folder))
-    return result
+    if changed := list(reads.changes())[: resume.MOST_LISTED]:
+        note = f"these files as they are now, since they changed while the trials ran: {'; '.join(changed)}"
+        result = result.model_copy(update={"untested": (*result.untested, note)})
+    return result if own is None else publish(runner, result, own)
+
+
+def _open_study(
+    spec: Spec, document: Document, folder: StudyFolder, supervisor: Supervisor, earlier: Manifest | None, scan: bool
+) -> tuple[Facts, Reads]:
+    """Inspect the workload, and refuse to go on with an `earlier` study if anything that it read has changed."""
+
+    def look() -> Facts:
+        return inspect(spec, document, supervisor, folder.path, scan, earlier.facts.samples_scanned if earlier else 0)
+
+    facts, job = look(), folder.path / "jobs" / "inspect"
+    reads = Reads(folder.reads_file, Path(document.name).absolute().parent.resolve())
+    if earlier is None:
+        folder.reads_file.unlink(missing_ok=True)
+    else:
+        if not reads.load(job) and earlier.facts.data_digest:  # the first release kept neither
+            raise resume.OtherStudy(
+                f"{folder.reads_file} is damaged or missing, so changes to your files cannot be seen."
+            )
+        resume.refuse(folder, list(reads.changes()) or resume.changes_in(earlier.facts, facts, look))
+    reads.add(job)
+    return facts, reads

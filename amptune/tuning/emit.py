@@ -7,12 +7,26 @@ from amptune.formats import allowlist
 from amptune.formats.allowlist import ALLOWLIST_FILE, Region
 from amptune.formats.files import comment, write_text
 from amptune.launch.supervisor import Supervisor
+from amptune.report.html import study_page
 from amptune.spec import Settings, Space, Spec, render_spec
 from amptune.spec.model import Base
-from amptune.study.folder import STABLE_FILE
+from amptune.study.folder import REPORT_FILE, STABLE_FILE, save
+from amptune.study.ownership import OwnFiles
 from amptune.study.records import Facts, Finding, Result
 from amptune.tuning.runner import Runner
 from amptune.worker.jobs import Job, Reply
+
+
+def publish(runner: Runner, result: Result, own: OwnFiles) -> Result:
+    """Write the result, its report, and the winner's files if there is one."""
+    with own.rewriting() as edited:
+        if result.status == "stable":
+            result = emit(runner, result)
+        save(runner.folder.result_file, result)
+        write_text(runner.folder.path / REPORT_FILE, study_page(runner.folder))
+    for copy in edited:
+        runner.progress.say(f"{copy.stem} had been edited, and is kept as {copy}")
+    return result
 
 
 def emit(runner: Runner, result: Result) -> Result:
@@ -29,7 +43,7 @@ def write_files(
     write_text(folder / ALLOWLIST_FILE, allowlist.render(winner.precision, winner.fp32, evidence))
     stable = spec.model_copy(update={"base": Base(**dict(winner)), "space": Space()})
     header = [
-        "The winning settings. This is a spec: `amptune diagnose` passes it.",
+        "The winning settings, as a spec that `amptune diagnose` passes.",
         *(reasons.changes if reasons else ()),
     ]
     write_text(folder / STABLE_FILE, comment("\n".join(header)) + render_spec(stable, folder))

@@ -1,21 +1,30 @@
 """Open a study folder for one search: alone, and only if it is a study of the same thing."""
 
 import fcntl
-import hashlib
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from amptune.errors import AmptuneError
+from amptune.formats.files import digest
 from amptune.spec import Spec
 from amptune.spec.model import file_of
 from amptune.study import folder as study_folder
-from amptune.study.folder import StudyFolder
-from amptune.study.records import Facts, Manifest
+from amptune.study.folder import StudyFolder, load_if_whole
+from amptune.study.ownership import clear_job, keep_copy
+from amptune.study.records import Facts, Manifest, Result, TrialRecord
 
 DIGEST = "the contents of "  # in study.json, a key that starts so holds the digest of a file
+SAME_LOSS = 0.01  # relative; another machine adds in another order
+MOST_LISTED = 12
+_OTHER_DATA = "the samples are not the same"
+
+
+class OtherStudy(AmptuneError):
+    """The folder's trials say nothing about the workload as it is now."""
 
 
 @contextmanager
@@ -34,17 +43,6 @@ def exclusively(folder: Path) -> Iterator[None]:
         yield
 
 
-def digest(file: Path) -> str:
-    hashed = hashlib.sha256()
-    try:
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                hashed.update(block)
-    except OSError as error:
-        raise AmptuneError(f"cannot read {file}: {error.strerror}") from error
-    return hashed.hexdigest()[:16]
-
-
 def identity(spec: Spec) -> dict[str, Any]:
     """The spec as dotted keys, without its budget. Files count by name and contents, so folders may move."""
     flat = _flatten(spec.model_dump(mode="json", exclude={"budget", "slurm"}, exclude_defaults=True))
@@ -58,31 +56,77 @@ def identity(spec: Spec) -> dict[str, Any]:
 
 def earlier_manifest(folder: StudyFolder, spec: Spec) -> Manifest | None:
     """The study that this search goes on with. One without a finished trial has nothing to lose."""
-    manifest = folder.manifest()
-    folder.result()  # refuses a newer format
-    if not folder.trials():
-        folder.journal_file.unlink(missing_ok=True)
+    copies = [load_if_whole(file, Manifest) for file in (folder.manifest_file, folder.spare_manifest_file)]
+    load_if_whole(folder.result_file, Result)  # refuses a newer format
+    if not any([load_if_whole(file, TrialRecord) for file in folder.path.glob("trials/*/trial.json")]):
         return None
-    if manifest is None:
-        raise AmptuneError(f"{folder.path} has trials but no study.json: give another --out")
+    if (manifest := copies[0] or copies[1]) is None:
+        raise OtherStudy(f"{folder.manifest_file} is damaged or missing, so nothing says what its trials were of.")
     differences = _differences(manifest.identity, identity(spec))
     for key in ("trials", "steps", "memory_gb"):
         old, new = (getattr(budget, key) or float("inf") for budget in (manifest.budget, spec.budget))
         if new < old:
             differences.append(f"budget.{key}: was {old}, is now {new} (a budget may only grow)")
-    _refuse(folder, differences)
+    refuse(folder, differences)
     return manifest
+
+
+def changes_in(then: Facts, now: Facts, inspect_again: Callable[[], Facts]) -> list[str]:
+    """What an inspection shows to have changed. It also sees data that came from no file that we know of."""
+    old, new = ({**{DIGEST + k: v for k, v in f.sources.items()}, **_setting(f)} for f in (then, now))
+    if differences := _differences(old, {key: new.get(key, value) for key, value in old.items()}):
+        return differences
+    if differences := _other_results(then, now):  # unless they differ every time
+        random = _other_results(now, inspect_again())
+        return [] if _OTHER_DATA in random else [line for line in differences if line not in random]
+    return []
+
+
+def drop_what_does_not_last(folder: StudyFolder, say: Callable[[str], None]) -> None:
+    """Damaged records are kept under another name. Those trials run again, and so do any that failed for the day."""
+    kinds: dict[Path, Any] = {folder.manifest_file: Manifest, folder.result_file: Result}
+    kinds.update(dict.fromkeys(sorted(folder.path.glob("trials/*/trial.json")), TrialRecord))
+    for file, kind in kinds.items():
+        record = load_if_whole(file, kind)
+        if record is None and file.exists():
+            copy = keep_copy(file, "damaged")
+            say(f"{file.relative_to(folder.path)} is damaged, and is made again; it is kept as {copy.name}")
+            file.unlink()
+        elif kind is TrialRecord and record is not None and not record.lasts:
+            say(f"trial {record.number} ({record.outcome}) may have been the machine's doing, and is run again")
+        else:
+            continue
+        if kind is TrialRecord:
+            folder.journal_file.unlink(missing_ok=True)  # it is filled again from the records
+            clear_job(file.parent)
+    if not folder.trials():
+        folder.journal_file.unlink(missing_ok=True)
 
 
 def record_study(folder: StudyFolder, spec: Spec, facts: Facts, earlier: Manifest | None) -> Facts:
     """Write `study.json`. A resumed search keeps the earlier scan, on which its trials were based."""
     if earlier is not None:
-        then, now = ({**{DIGEST + k: v for k, v in f.sources.items()}, **_setting(f)} for f in (earlier.facts, facts))
-        _refuse(folder, _differences(then, {key: now.get(key, value) for key, value in then.items()}))
-        facts = earlier.facts.model_copy(update={"seconds": facts.seconds, "machine": facts.machine})
+        current = ("seconds", "machine", "data_digest", "first_losses")
+        facts = earlier.facts.model_copy(update={name: getattr(facts, name) for name in current})
     manifest = Manifest(name=spec.name, identity=identity(spec), budget=spec.budget, facts=facts)
-    study_folder.save(folder.manifest_file, manifest)
+    for file in (folder.spare_manifest_file, folder.manifest_file):
+        study_folder.save(file, manifest)
     return facts
+
+
+def refuse(folder: StudyFolder, differences: list[str]) -> None:
+    if differences:
+        more = [f"and {len(differences) - MOST_LISTED} more"] * (len(differences) > MOST_LISTED)
+        listed = "".join(f"\n  {line}" for line in (*differences[:MOST_LISTED], *more))
+        raise OtherStudy(f"{folder.path} holds a study of something else:{listed}\nUndo the change to resume it.")
+
+
+def _other_results(one: Facts, other: Facts) -> list[str]:
+    if one.data_digest and one.data_digest != other.data_digest:
+        return [_OTHER_DATA]
+    pairs = zip(one.first_losses, other.first_losses)
+    same = all(math.isclose(a, b, rel_tol=SAME_LOSS, abs_tol=1e-6) for a, b in pairs)
+    return [] if same else ["the untrained model's losses are not the same"]
 
 
 def _setting(facts: Facts) -> dict[str, Any]:
@@ -109,12 +153,3 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         for key in {**old, **new}
         if shown(old, key) != shown(new, key)
     ]
-
-
-def _refuse(folder: StudyFolder, differences: list[str]) -> None:
-    if differences:
-        listed = "".join(f"\n  {line}" for line in differences)
-        raise AmptuneError(
-            f"{folder.path} holds a study of something else:{listed}\n"
-            "Undo the change to resume it, or give another --out (or delete the folder) to start afresh."
-        )

@@ -1,7 +1,6 @@
 """Runs plans and keeps their records. A plan that has been run is never run again: that is how a search resumes."""
 
 import itertools
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -10,7 +9,9 @@ from amptune.errors import AmptuneError
 from amptune.launch.supervisor import OutOfTime, Supervisor
 from amptune.spec import Spec
 from amptune.study.folder import StudyFolder
+from amptune.study.ownership import clear_job
 from amptune.study.plan import Plan
+from amptune.study.reads import Reads
 from amptune.study.records import Facts, Finding, TrialRecord
 from amptune.tuning.journal import Journal
 from amptune.tuning.learning import Learning
@@ -32,11 +33,12 @@ class Runner:
         folder: StudyFolder,
         supervisor: Supervisor,
         progress: Progress,
+        reads: Reads,
         jobs: int = 1,
         replays: dict[str, str] | None = None,
     ) -> None:
         self.spec, self.facts, self.folder, self.supervisor, self.progress = (spec, facts, folder, supervisor, progress)
-        self.jobs = jobs
+        self.reads, self.jobs = reads, jobs
         self.replays = replays or {}  # digest -> path
         self.space = SearchSpace(spec.space, facts)
         self.plans = Plans(spec, spec.budget.steps, tuple(sorted(self.replays)))
@@ -91,7 +93,7 @@ class Runner:
 
     def _execute(self, plan: Plan, number: int) -> None:
         began, folder = time.monotonic(), self.folder.trial_folder(number)
-        shutil.rmtree(folder, ignore_errors=True)  # what an interrupted trial left
+        clear_job(folder)  # what an interrupted trial left
         self.progress.started(number, plan)
         try:
             record = self._train(plan, number)
@@ -99,6 +101,7 @@ class Runner:
             self.progress.stopped(number)
         update = {"number": number, "key": plan.key, "seconds": round(time.monotonic() - began, 3)}
         record = self.review(plan, record.model_copy(update=update))
+        self.reads.add(folder)
         self.folder.save_trial(record)
         self.stored[plan.key] = record
         self.progress.finished(record, resumed=False)
@@ -119,6 +122,7 @@ class Runner:
             update={
                 **{name: getattr(together, name) for name in ("ranks", "steps", "samples_per_second")},
                 "outcome": alone.outcome if together.stable else together.outcome,
+                "killed": alone.killed or together.killed,
                 "findings": (*together.findings, *alone.findings),
                 "steps_run": alone.steps_run + together.steps_run,
             }

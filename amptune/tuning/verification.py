@@ -1,19 +1,27 @@
 """`amptune verify`: prove the emitted files in a fresh process."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from amptune.errors import AmptuneError
 from amptune.formats import allowlist, yaml_text
 from amptune.formats.allowlist import ALLOWLIST_FILE, Region
+from amptune.formats.files import digest, write_text
 from amptune.formats.modes import mode_name
 from amptune.launch.protocol import Launcher
+from amptune.launch.supervisor import Supervisor
+from amptune.report.html import study_page
 from amptune.spec import Settings, Spec, load_spec
-from amptune.study.folder import STABLE_FILE, StudyFolder
-from amptune.study.records import Check, Manifest, Verification
+from amptune.spec.loading import from_document
+from amptune.study.folder import REPORT_FILE, STABLE_FILE, StudyFolder
+from amptune.study.ownership import OwnFiles
+from amptune.study.records import Check, Manifest, Result, Verification
 from amptune.tuning import resume
 from amptune.tuning.api import PathLike, inspect, scratch_folder, supervising
+from amptune.tuning.emit import write_files
 from amptune.worker.jobs import Job
 
 
@@ -29,13 +37,18 @@ def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None
     for name in result.files:
         if not (folder.path / name).is_file():
             raise AmptuneError(f"{folder.path / name} is missing: run the search again to write it")
-    spec, document = load_spec(folder.path / STABLE_FILE)
-    spec = spec.model_copy(update={"budget": spec.budget.model_copy(update={"steps": steps})})
-    listed, manifest = yaml_text.read(folder.path / ALLOWLIST_FILE), folder.manifest()
-    regions = allowlist.from_document(listed)
-    if manifest is None:
+    if (manifest := folder.manifest()) is None:
         raise AmptuneError(f"{folder.manifest_file} is missing: run the search again to write it")
+    own = OwnFiles(folder, result.files)
+    spec, document = load_spec(folder.path / STABLE_FILE, partial(_find, own, manifest))
+    given = from_document(document).workload.config
+    moved = given is not None and "::" not in given and str((folder.path / given).resolve()) != spec.workload.config
+    spec = spec.model_copy(update={"budget": spec.budget.model_copy(update={"steps": steps})})
+    listed = yaml_text.read(folder.path / ALLOWLIST_FILE)
+    regions = allowlist.from_document(listed)
     with scratch_folder(spec) as scratch, supervising(spec, 1, launcher) as supervisor:
+        if moved:
+            _mend_paths(own, spec.model_copy(update={"budget": manifest.budget}), manifest, result, supervisor)
         facts = inspect(spec, document, supervisor, scratch, scan=False)
         stated = facts.base
         if stated.gpus > facts.machine.max_ranks:
@@ -65,6 +78,31 @@ def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None
         checks += (Check(name="training", expected="runs", found=reply.error, passed=False),)
     passed = all(check.passed for check in checks)
     return Verification(passed=passed, backend=facts.machine.backend, ranks=ranks, checks=checks)
+
+
+def _find(own: OwnFiles, manifest: Manifest, given: Path) -> Path:
+    """Where a path in stable.yaml leads, also if the study has moved away from the code."""
+    known = [own.path / given, Path(own.ledger.home or own.path) / given]
+    known = [Path(os.path.normpath(file.parent.resolve() / file.name)) for file in known]
+    tail = Path(*(part for part in given.parts if part != ".."))
+    guesses = [folder / tail for folder in (*own.path.resolve().parents, Path.cwd())]
+    searched = manifest.identity.get(resume.DIGEST + given.name)
+    if known[0].is_file() and own.ledger.home in (None, str(own.path.resolve())):
+        return known[0]
+    same = (file for file in (*known, *guesses) if file.is_file() and digest(file) == searched)
+    return next(same, None) or next(filter(Path.is_file, known), known[0])
+
+
+def _mend_paths(own: OwnFiles, spec: Spec, manifest: Manifest, result: Result, supervisor: Supervisor) -> None:
+    """A framework's config names the user's by a relative path, so a moved one cannot be trained from either."""
+    assert result.config is not None
+    if any(own.ledger.digests[file.name] for file in own.edited()):
+        raise AmptuneError(
+            f"{own.path} has moved, and has edited files: search again with it as --out, to mend its paths"
+        )
+    with resume.exclusively(own.path), own.rewriting():
+        write_files(spec, manifest.facts, result.config, own.path.absolute(), supervisor, result)
+        write_text(own.path / REPORT_FILE, study_page(own.folder))
 
 
 def _names(regions: Iterable[Region]) -> list[str]:

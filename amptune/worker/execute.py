@@ -28,6 +28,7 @@ from amptune.worker import jobs
 from amptune.worker.building import build_task
 from amptune.worker.inspection import SpecMistake, inspect_workload
 from amptune.worker.jobs import Job, Reply
+from amptune.worker.reading import Watch
 from amptune.worker.verification import verify
 from amptune.workloads.protocol import Workload, open_workload
 from amptune.workloads.steps import guard_file
@@ -35,6 +36,7 @@ from amptune.workloads.steps.batches import SampleError
 
 BEAT_SECONDS = 0.5
 TRACEBACK_FRAMES = 4
+PRINTED_LINES = 12
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -55,7 +57,8 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
     keep_freed_memory()
     heartbeat = _heartbeat(jobs.beat_file(folder, rank))
     heartbeat()
-    job = study_folder.load(folder / jobs.JOB, Job)
+    job, watch = study_folder.load(folder / jobs.JOB, Job), Watch(folder)
+    del sys.argv[1:]  # they are ours, and the user's code may parse them as it is imported
     try:
         reply = _dispatch(job, folder, rank, Backend.detect(rank if local_rank is None else local_rank), heartbeat)
     except SpecMistake as error:
@@ -63,12 +66,19 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
     except AmptuneError as error:
         reply = Reply(error=str(error))
     except (Exception, SystemExit) as error:
+        _flush()
+        printed = jobs.log_file(folder, rank).read_text(errors="replace")
         logging.getLogger(__name__).exception("the job failed")
-        reply = _reply_to(error, job)
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
+        reply = _reply_to(error, job, printed)
+    _flush()
+    watch.note_open_files()
     study_folder.save(jobs.reply_file(folder, rank), reply)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):  # the user's code may have closed it
+            stream.flush()
 
 
 def keep_freed_memory() -> None:
@@ -128,7 +138,7 @@ def _trial(
     return Trial(live, job.plan, job.facts.hard, reporter).run(steps_saved)
 
 
-def _reply_to(error: BaseException, job: Job) -> Reply:
+def _reply_to(error: BaseException, job: Job, printed: str) -> Reply:
     plan = job.plan
     if plan is not None and (is_out_of_memory(error) or isinstance(error, SystemExit) or plan.ranks > 1):
         kind = "out-of-memory" if is_out_of_memory(error) else "crash"
@@ -139,6 +149,8 @@ def _reply_to(error: BaseException, job: Job) -> Reply:
     theirs = [frame for frame in frames if is_users(frame.filename)]
     lines = traceback.format_list((theirs or frames)[-TRACEBACK_FRAMES:]) + traceback.format_exception_only(error)
     text = "".join(lines).rstrip()[-4000:]
+    if isinstance(error, SystemExit) and printed.strip():  # as argparse does, it has printed its reason
+        text += "\nbefore that it printed:\n" + "\n".join(printed.strip().splitlines()[-PRINTED_LINES:])[-2000:]
     if job.kind == "verify":
         return Reply(checks=(Check(name="training", expected="runs", found=text, passed=False),))
     return Reply(error=f"the workload could not run:\n{text}")

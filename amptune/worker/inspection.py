@@ -68,21 +68,17 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
                 raise SpecMistake((section, "loss_weights", pattern), f"names no loss term; {suggest(pattern, terms)}")
     adaptive = bool({"betas", "eps", "alpha"} & live.optimizer().defaults.keys())
     warmup, seconds = len(Warmup.of(live).shape), time.monotonic() - began
-    found = (
-        scan(
-            live.task,
-            min(spec.budget.scan_seconds, SCAN_SHARE * 60 * (spec.budget.minutes or math.inf)),
-            spec.seed,
-            heartbeat,
-        )
-        if job.scan
-        else Scan(0, ())
-    )
+    limit = min(spec.budget.scan_seconds, SCAN_SHARE * 60 * (spec.budget.minutes or math.inf))
+    found = Scan(0, ())
+    if job.scan:
+        found = scan(live.task, math.inf if job.rescan else limit, spec.seed, heartbeat, job.rescan or None)
     own, installed = _imported()
     facts = Facts(
         machine=_machine(workload, backend),
         base=base,
-        terms=terms,
+        terms=tuple(terms),
+        first_losses=tuple(value for value in terms.values() if math.isfinite(value)),
+        data_digest=found.digest,
         dataset_size=len(live.task.dataset),
         samples_scanned=found.scanned,
         hard=found.hard,
@@ -119,7 +115,7 @@ def _check_space(workload: Workload, spec: Spec, base: Settings) -> None:
 
 def _first_steps(
     workload: Workload, base: Settings, seed: int, backend: Backend, heartbeat: Callable[[], None]
-) -> tuple[LiveTask, tuple[str, ...], list[str]]:
+) -> tuple[LiveTask, dict[str, float], list[str]]:
     """The task, its loss terms, and what cannot be tested. Some kernels, such as FlashAttention's, refuse fp32."""
     settings = base.but(precision="fp32", fp32=())
     live = build_task(workload, settings, seed, backend, heartbeat, true_fp32=True)
@@ -138,8 +134,9 @@ def _first_steps(
             raise error from error.__cause__  # it fails either way, so its half types are not the cause
 
 
-def _loss_terms(live: LiveTask, seed: int) -> tuple[str, ...]:
-    terms: dict[str, None] = {}
+def _loss_terms(live: LiveTask, seed: int) -> dict[str, float]:
+    """Each term, with a value that it took."""
+    terms: dict[str, float] = {}
     errors = []
     batch_ids = batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, seed)
     for batch_id in itertools.islice(batch_ids, 4 * BATCHES_TRIED):
@@ -154,17 +151,17 @@ def _loss_terms(live: LiveTask, seed: int) -> tuple[str, ...]:
                 total.backward()
         except Exception as error:
             if is_out_of_memory(error):
-                return ()  # proves nothing: half precision or a smaller batch may fit
+                return {}  # proves nothing: half precision or a smaller batch may fit
             if isinstance(error, AmptuneError):
                 raise
             errors.append(error)
             continue
-        terms.update(dict.fromkeys(losses))
+        terms.update({name: term.item() for name, term in losses.items()})
         if live.passes >= BATCHES_TRIED:
             break
     if not terms:
         raise errors[0]
-    return tuple(terms)
+    return terms
 
 
 def _imported() -> tuple[dict[str, str], tuple[str, ...]]:

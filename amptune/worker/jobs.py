@@ -24,6 +24,7 @@ class Job(Record):
     study: str | None = None
     replays: tuple[str, ...] = ()
     scan: bool = True
+    rescan: int = 0  # scan just so many samples, to compare them with an earlier scan
     ranks: int = 1
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from amptune.formats.files import write_text
@@ -12,35 +13,57 @@ from amptune.worker.jobs import WORKER_ENV
 
 LEASE = "lease"  # the coordinator keeps rewriting it, starting with the job's token
 LEASE_SECONDS = 300.0  # well over the time that network file systems cache a file
+PULSE_SECONDS = 2.0
 
 
 def exit_file(folder: Path, rank: int) -> Path:
     return folder / f"exit-{rank}"
 
 
+def pulse_file(folder: Path, rank: int) -> Path:
+    """Rewritten for as long as the node lives, whatever the trial does."""
+    return folder / f"alive-{rank}"
+
+
+def read(file: Path) -> str:
+    """Empty if it cannot be read just now, as happens on a network file system."""
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
+
+
 def run_rank(folder: Path, token: str, threads: int) -> None:
     """Gives up when the lease ends, so that a coordinator that was killed leaves no job behind for long."""
     signal.signal(signal.SIGUSR1, lambda *_: None)  # meant for the child, which writes its stack
     rank, local_rank = os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]
-    lease, renewed = _lease(folder), time.monotonic()
-    if not lease.startswith(token):
+    lease = _Lease(folder / LEASE, token)
+    while lease.holds() and not lease.text:
+        time.sleep(PULSE_SECONDS)
+    if not lease.holds():
         return
     command = [sys.executable, "-B", "-m", "amptune.worker.execute", str(folder), rank, str(threads), local_rank]
     with subprocess.Popen(command, env={**os.environ, **WORKER_ENV}) as child:
         try:
             while child.poll() is None:
-                time.sleep(0.2)
-                if (now := _lease(folder)) != lease:
-                    lease, renewed = now, time.monotonic()
-                if not lease.startswith(token) or time.monotonic() - renewed > LEASE_SECONDS:
+                with suppress(OSError):  # the coordinator waits for a later one
+                    pulse_file(folder, int(rank)).write_text(repr(time.time()))
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(PULSE_SECONDS)
+                if not lease.holds():
                     return
         finally:
             child.kill()
     write_text(exit_file(folder, int(rank)), str(child.returncode))
 
 
-def _lease(folder: Path) -> str:
-    try:
-        return (folder / LEASE).read_text()
-    except OSError:
-        return ""
+class _Lease:
+    def __init__(self, file: Path, token: str) -> None:
+        self.file, self.token = file, token
+        self.text, self.renewed = "", time.monotonic()
+
+    def holds(self) -> bool:
+        if (text := read(self.file)) and text != self.text:
+            self.text, self.renewed = text, time.monotonic()
+        ours = not self.text or self.text.startswith(self.token)
+        return ours and time.monotonic() - self.renewed < LEASE_SECONDS

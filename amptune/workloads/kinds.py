@@ -3,12 +3,16 @@
 import re
 from pathlib import Path
 
+from amptune.formats.allowlist import ALLOWLIST_FILE
+from amptune.study.folder import STABLE_FILE
+
 KINDS = {
     "torch": "amptune.workloads.plain:TorchWorkload",
     "mmdet": "amptune.workloads.mmdet.workload:MMDetWorkload",
     "detectron2": "amptune.workloads.detectron2.workload:Detectron2Workload",
 }
-
+# The files that each may emit, besides the allowlist and stable.yaml.
+EMITTED = {"mmdet": ("mmdet_config.py",), "detectron2": ("detectron2_config.yaml", "detectron2_config.py")}
 
 # Keys worth searching when a run is unstable, as hints in the spec that `amptune init` writes.
 OVERRIDE_HINTS = {
@@ -32,3 +36,8 @@ def guess_kind(config: Path) -> str:
     if re.search(r"\b_base_\b|\bread_base\b|\bmm(det|engine)\b|\btrain_dataloader\b", text):
         return "mmdet"
     return "detectron2"
+
+
+def outputs_of(kind: str) -> tuple[str, ...]:
+    """The files that a stable search may write for the user to train with."""
+    return (ALLOWLIST_FILE, STABLE_FILE, *EMITTED.get(kind, ()))

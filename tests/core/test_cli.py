@@ -1,9 +1,16 @@
 import json
+import shlex
+import signal
+import subprocess
+import sys
 
+import pytest
 import yaml
 
 import amptune
 from tests.conftest import cli, python
+from tests.corpus.cases import write_spec
+from tests.killing import interruptible
 
 
 def test_help_imports_no_torch():
@@ -65,3 +72,20 @@ def test_confident_logits_overflow_the_match_cost_too(tmp_path, launcher):
     result = amptune.diagnose(tmp_path / "base.yaml", launcher=launcher)
     assert {finding.function for finding in result.findings if finding.kind == "overflow"} >= {"match", "set_loss"}
     assert result.half_share > 0.9  # although no step got to its end
+
+
+def test_the_printed_command_is_quoted(tmp_path):
+    command = cli("init", "--out", "my runs; é", cwd=tmp_path).stdout.partition("next: ")[2]
+    assert shlex.split(command) == ["amptune", "search", "my runs; é/base.yaml"]
+
+
+@pytest.mark.parametrize("moment", ["typer", "pydantic", "optuna"])
+def test_ctrl_c_during_an_import_is_quiet_and_diagnose_promises_no_resume(tmp_path, moment):
+    code = (
+        "import os, signal, sys\n"
+        f"sys.addaudithook(lambda e, a: e == 'import' and a[0] == {moment!r} and os.kill(os.getpid(), signal.SIGINT))\n"
+        "from amptune.cli import main; main()"
+    )
+    command = [sys.executable, "-c", code, "diagnose", write_spec(tmp_path, "tuning:plain")]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=interruptible)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGINT, "interrupted\n")

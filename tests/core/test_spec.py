@@ -1,5 +1,6 @@
 import codecs
 import contextlib
+import math
 
 import pytest
 import yaml
@@ -11,6 +12,9 @@ from amptune.formats import allowlist, yaml_text
 from amptune.formats.allowlist import Region
 from amptune.spec import load_spec, render_spec
 from amptune.spec.loading import from_document
+from amptune.study.folder import load as load_record
+from amptune.study.folder import save
+from amptune.worker.jobs import Job
 
 CLEAN = """\
 name: café
@@ -54,6 +58,8 @@ def load(tmp_path):
         CLEAN.replace("[60000, 80000]", "(60000, 80000)"),
         CLEAN.replace("false", "no"),
         CLEAN.replace("\n  ", "\n\xa0\xa0"),
+        CLEAN.replace(": ", ":\t").replace("fp16", "fp16\t# as today"),
+        CLEAN.replace("60000, 80000", "60000,80000"),
         "---\n" + CLEAN + "budget:\n",
     ],
 )
@@ -72,7 +78,7 @@ def test_short_odd_text_is_not_taken_for_another_encoding(encoding, name):
     assert yaml_text.parse(f"name: {name}\n".encode(encoding), "x").data == {"name": name}
 
 
-@pytest.mark.parametrize("name", ["no", "1e3", "007"])
+@pytest.mark.parametrize("name", ["no", "1e3", "007", "None"])
 def test_a_name_stays_text(load, name):
     assert load(CLEAN.replace("café", name)).name == name
 
@@ -92,6 +98,11 @@ def test_a_name_stays_text(load, name):
         ("task.py", "gone.py", ":4  workload.factory: no such file"),
         (":build", "", "must name a function"),
         ("kind: torch", "kind: mmdet", "takes `config`, not `factory`"),
+        ("[60000, 80000]", "[512, 1,024]", r":9  base.overrides.steps: the comma in 1,024"),
+        ("[60000, 80000]", "[8000, 16,384]", "the comma in 16,384"),
+        ("[60000, 80000]", "[0,5, 0,9]", "the comma in 0,5"),
+        ("eps: 0.00001", "dropout: 0,5", "the comma in 0,5"),
+        ("eps: 0.00001", "eps: !!int soon", "does not fit its tag"),
         ("[bf16]", "[]", "at least one choice"),
         ("overrides: {", "loss_weights: {*mask: 1, ", "put quotes around"),
         ("café", "!!python/object/apply:os.getcwd []", "tag .* is not allowed"),
@@ -110,6 +121,27 @@ def test_a_name_stays_text(load, name):
 def test_mistakes_name_their_place_and_fix(load, old, new, message):
     with pytest.raises(AmptuneError, match=message):
         load(CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        *[("None", None), ("none", "none"), ("'None'", "None"), (".inf", math.inf), ("-.INF", -math.inf)],
+        *[("!!str 010", "010"), ("!!str None", "None"), ("!!float 1", 1.0), ("!!int '3'", 3)],
+        *[("[1,2,4]", [1, 2, 4]), ("[0,1]", [0, 1]), ("[32, 64,128]", [32, 64, 128]), ("(1,2,3)", [1, 2, 3])],
+    ],
+)
+def test_a_value_means_what_it_says_and_survives_storing(load, tmp_path, typed, value):
+    spec = load(CLEAN.replace("[60000, 80000]", typed))
+    assert (found := spec.base.overrides["steps"]) == value and type(found) is type(value)
+    save(tmp_path / "job.json", Job(kind="read", spec=spec))
+    assert load_record(tmp_path / "job.json", Job).spec == load(render_spec(spec, tmp_path)) == spec
+
+
+def test_none_stays_text_where_the_first_release_wrote_it(load):
+    header = "# The winning settings. This is a spec: `amptune diagnose` passes it.\n"
+    assert load(header + CLEAN.replace("false", "None")).base.overrides["flag"] == "None"
+    assert allowlist.from_document(yaml_text.parse(b"fp32:\n- module: None\n", "x")) == (Region("module", "None"),)
 
 
 def test_a_rendered_spec_reads_back(load, tmp_path):

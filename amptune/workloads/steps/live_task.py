@@ -1,5 +1,6 @@
 """A `Task` as a source of steps."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,7 +77,8 @@ class LiveTask(LiveModel):
     def name_of(self, index: int) -> str | None:
         """A sample's file name, where the dataset has one."""
         if self.task.sample_name is not None:
-            return self.task.sample_name(index)
+            name: object = self.task.sample_name(index)
+            return None if name is None else os.fsdecode(name) if isinstance(name, bytes) else str(name)
         try:
             with seeded(0):
                 sample = batches.load_sample(self.task.dataset, index, 0)

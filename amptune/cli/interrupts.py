@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM end every command with status 130, and without a traceback."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STATUS = 130
+
+
+def exit_at_once() -> None:
+    """While there is nothing to clean up."""
+
+    def leave(*_: object) -> None:
+        os.write(2, b"interrupted\n")
+        os._exit(STATUS)
+
+    _handle(leave)
+
+
+@contextmanager
+def cleaning_up(advice: str = "") -> Iterator[None]:
+    """Let an interrupt unwind the work, so that its processes and cluster jobs are stopped."""
+    asked = False
+
+    def unwind(*_: object) -> None:
+        nonlocal asked
+        asked = True
+        raise KeyboardInterrupt
+
+    earlier = _handle(unwind)
+    try:
+        yield
+    except BaseException as error:
+        if not (asked or isinstance(error, KeyboardInterrupt)):  # an import turns it into an error of its own
+            raise
+        print("interrupted" + f"; {advice}" * bool(advice), file=sys.stderr)
+        sys.exit(STATUS)
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)  # type: ignore[arg-type]
+
+
+def _handle(handler: Callable[..., None]) -> dict[int, object]:
+    """A shell has its background jobs ignore Ctrl-C, and that stays so."""
+    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
+    return {number: signal.signal(number, handler) for number in numbers}

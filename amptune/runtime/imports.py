@@ -1,0 +1,52 @@
+"""Act on a library once the user's code has imported it, without importing it ourselves."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Action = Callable[[Any], object]
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Action]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _ActingLoader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+
+class _ActingLoader:
+    def __init__(self, loader: Any, watcher: _Watcher) -> None:
+        self._loader, self._watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        name, module.__loader__, module.__spec__.loader = module.__spec__.name, self._loader, self._loader
+        actions = self._watcher.waiting.pop(name, [])  # taken first, since a module may import itself anew
+        self._loader.exec_module(module)
+        for action in actions:
+            action(sys.modules.get(name, module))
+
+
+_watcher = _Watcher()
+
+
+def when_imported(name: str, action: Action) -> None:
+    """Call `action` with the module: now if it has been imported, and otherwise as soon as it is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+        return
+    _watcher.waiting.setdefault(name, []).append(action)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)

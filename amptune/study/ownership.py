@@ -1,0 +1,158 @@
+"""Which files in a study folder amptune made. It changes no others, and keeps a copy of an edited one."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from amptune.errors import AmptuneError
+from amptune.formats.files import digest
+from amptune.study.folder import REPORT_FILE, STEPS, StudyFolder, load_if_whole, save
+from amptune.study.records import Manifest, Record, Result, TrialRecord
+
+LEDGER = ".written.json"
+# All that a job leaves in its folder, under trials/ or jobs/.
+_OF_A_JOB = (
+    "trial.json",
+    STEPS,
+    "output.txt",
+    "output-[0-9]*.txt",
+    "job.json",
+    "provisional.json",
+    "rendezvous",
+    "reply-[0-9]*.json",
+    "beat-[0-9]*",
+    "exit-[0-9]*",
+    "alive-[0-9]*",
+    "reads.jsonl",
+    "lease",
+    "slurm",
+)
+
+
+class Ledger(Record):
+    digests: dict[str, str]  # of the files for the user, as they were written; empty where that is not known
+    home: str | None = None  # the folder from which their relative paths lead
+
+
+class OwnFiles:
+    """`outputs` names each file for the user that a search may write: the allowlist, the configs and the report."""
+
+    def __init__(self, folder: StudyFolder, outputs: Iterable[str] = ()) -> None:
+        self.folder, self.path, self.outputs = folder, folder.path, (*outputs, REPORT_FILE)
+        self.is_study = _is_study(folder)
+        self.ledger = load_if_whole(self.path / LEDGER, Ledger) or self._guess_ledger()
+
+    def refuse_foreign(self) -> None:
+        taken = [self.path / name for name in self.outputs if name not in self.ledger.digests]
+        if not self.is_study:
+            taken += [file for file in self._records() if not (file.name == "result.json" and is_result(file))]
+            taken += self.path.glob("trials/[0-9][0-9][0-9][0-9]")
+            taken += [] if (self.path / ".lock").exists() else [self.path / "jobs" / job for job in ("inspect", "emit")]
+        if foreign := [str(file.relative_to(self.path)) for file in taken if os.path.lexists(file)]:
+            raise AmptuneError(
+                f"{self.path} holds {', '.join(foreign[:8])}, which amptune did not make and would have to replace: "
+                "give another --out, or move those files"
+            )
+
+    def claim(self) -> None:
+        save(self.path / LEDGER, self.ledger)
+        self.is_study = True
+
+    def edited(self) -> list[Path]:
+        files = ((self.path / Path(name).name, known) for name, known in self.ledger.digests.items())
+        return [file for file, known in files if file.is_file() and digest(file) != known]
+
+    @contextmanager
+    def rewriting(self) -> Iterator[list[Path]]:
+        """The files for the user are taken away, to be written anew. Gives the copies of those that were edited."""
+        copies = {file: keep_copy(file, "edited") for file in self.edited()}
+        for name in self.ledger.digests:
+            (self.path / Path(name).name).unlink(missing_ok=True)
+        self.refuse_foreign()
+        self._note(dict.fromkeys(self.outputs, ""))
+        kept: list[Path] = []
+        yield kept
+        self._note({name: digest(self.path / name) for name in self.outputs if (self.path / name).is_file()})
+        for file, copy in copies.items():
+            copy.unlink() if digest(copy) == self.ledger.digests.get(file.name) else kept.append(copy)
+
+    def set_aside(self) -> Path | None:
+        """Move the study to a folder beside this one, where its relative paths still hold. The user's files stay."""
+        jobs = [file for job in (*self.path.glob("trials/*"), *self.path.glob("jobs/*")) for file in job_files(job)]
+        outputs = (self.path / Path(name).name for name in self.ledger.digests)
+        # The trials go first: a move that is cut short then leaves none without its study.json.
+        own = [file for file in (*jobs, *outputs, *self._records()) if file.exists()]
+        if not (own and self.folder.manifest_file.exists()) and not list(self.path.glob("trials/*/trial.json")):
+            return None
+        home = self.path.resolve()
+        aside = _free_name(home, "old")
+        save(aside / LEDGER, self.ledger)
+        for file in own:
+            (target := aside / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, target)
+        for job in self.path.glob("trials/*"):
+            _remove_if_empty(job)
+        self._note({})
+        return aside
+
+    def _note(self, digests: dict[str, str]) -> None:
+        self.ledger = Ledger(digests=digests, home=str(self.path.resolve()))
+        self.claim()
+
+    def _records(self) -> list[Path]:
+        folder = self.folder
+        return [
+            folder.result_file,
+            folder.journal_file,
+            folder.reads_file,
+            folder.spare_manifest_file,
+            folder.manifest_file,
+        ]
+
+    def _guess_ledger(self) -> Ledger:
+        """For a study of the first release, which kept none."""
+        if not self.is_study:
+            return Ledger(digests={})
+        result, report = load_if_whole(self.folder.result_file, Result), self.path / REPORT_FILE
+        digests = dict.fromkeys(result.files if result else self.outputs, "")
+        return Ledger(digests={**digests, REPORT_FILE: digest(report) if report.is_file() else ""})
+
+
+def is_result(file: Path) -> bool:
+    return load_if_whole(file, Result) is not None
+
+
+def job_files(job: Path) -> list[Path]:
+    return [file for pattern in _OF_A_JOB for file in job.glob(pattern)]
+
+
+def clear_job(job: Path) -> None:
+    for file in job_files(job):
+        shutil.rmtree(file) if file.is_dir() and not file.is_symlink() else file.unlink()
+    _remove_if_empty(job)
+
+
+def keep_copy(file: Path, why: str) -> Path:
+    return Path(shutil.copy2(file, _free_name(file, why)))
+
+
+def _free_name(path: Path, why: str) -> Path:
+    names = (path.with_name(f"{path.name}.{why}-{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):  # it holds something of the user's
+        folder.rmdir()
+
+
+def _is_study(folder: StudyFolder) -> bool:
+    manifests = (folder.manifest_file, folder.spare_manifest_file)
+    return (
+        load_if_whole(folder.path / LEDGER, Ledger) is not None
+        or any(load_if_whole(file, Manifest) for file in manifests)
+        or any(load_if_whole(file, TrialRecord) for file in folder.path.glob("trials/*/trial.json"))
+    )

@@ -1,0 +1,95 @@
+"""The files that a study's jobs read, so that a later search can tell whether its answers still hold."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from amptune.errors import AmptuneError
+from amptune.formats.files import digest, write_text
+
+LOG = "reads.jsonl"  # in a job's folder: a line for each file, with its path and its stamp
+MISSING, WRITTEN = [-1, 0, 0], [-2, 0, 0]
+# Digests let a file be touched or copied without counting as changed. Beyond these sizes, its time and size decide.
+LARGEST_HASHED = 16 * 2**20
+MOST_HASHED = 128 * 2**20
+
+
+class Seen(NamedTuple):
+    stamp: list[int]
+    digest: str = ""
+
+
+def stamp_of(path: str) -> list[int]:
+    try:
+        status = os.stat(path)  # noqa: PTH116 - this runs for each file that a trial opens
+    except (OSError, ValueError):
+        return MISSING
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def logged(job: Path) -> list[tuple[str, list[int]]]:
+    """A killed job may have left half a line."""
+    text = (job / LOG).read_text() if (job / LOG).exists() else ""
+    return [tuple(json.loads(line)) for line in text.split("\n")[:-1]]  # type: ignore[misc]
+
+
+class Reads:
+    """`root` is the spec's folder. If that moves, the files are looked for where they would have moved with it."""
+
+    def __init__(self, file: Path, root: Path) -> None:
+        self.file, self.root = file, str(root)
+        self.seen: dict[str, Seen] = {}
+        self._lock = threading.Lock()
+
+    def load(self, inspection: Path) -> bool:
+        """Whether the record is whole. `inspection` is a job that has just run, and shows which paths still hold."""
+        try:
+            stored = json.loads(self.file.read_bytes())
+            root, seen = stored["root"], {path: Seen(*entry) for path, entry in stored["files"].items()}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return False
+        in_use = {path for path, _ in logged(inspection)}
+        for path, entry in seen.items():
+            moved = os.path.normpath(Path(self.root, os.path.relpath(path, root)))
+            inside = Path(path).is_relative_to(root) and not Path(path).exists()
+            follows = root != self.root and path not in in_use and (inside or Path(moved).exists())
+            self.seen[moved if follows else path] = entry
+        return True
+
+    def changes(self) -> Iterator[str]:
+        for path, then in self.seen.items():
+            if then.stamp != WRITTEN and _differs(path, then, now := stamp_of(path)):
+                how = "is gone" if now == MISSING else "is new" if then.stamp == MISSING else "changed"
+                yield f"{os.path.relpath(path, self.root) if Path(path).is_relative_to(self.root) else path} {how}"
+
+    def add(self, job: Path) -> None:
+        """Take in what a job read. A file that any job writes, such as a log or a cache, is no input."""
+        with self._lock:
+            before, lines = dict(self.seen), logged(job)
+            self.seen.update({path: Seen(WRITTEN) for path, stamp in lines if stamp == WRITTEN})
+            room = MOST_HASHED - sum(entry.stamp[0] for entry in self.seen.values() if entry.digest)
+            for path, stamp in sorted(lines, key=lambda line: line[1]):
+                # One that is gone by the end of its job was a temporary file.
+                if path not in self.seen and (stamp == MISSING or Path(path).is_file()):
+                    hashed = 0 <= stamp[0] <= min(LARGEST_HASHED, room) and stamp_of(path) == stamp
+                    self.seen[path] = Seen(stamp, _digest(path) if hashed else "")
+                    room -= stamp[0] * hashed
+            if self.seen != before or not self.file.exists():
+                write_text(self.file, json.dumps({"root": self.root, "files": self.seen}))
+            (job / LOG).unlink(missing_ok=True)
+
+
+def _differs(path: str, then: Seen, now: list[int]) -> bool:
+    if now == then.stamp or now[0] != then.stamp[0]:
+        return now != then.stamp
+    return _digest(path) != then.digest if then.digest else now[1] != then.stamp[1]
+
+
+def _digest(path: str) -> str:
+    try:
+        return digest(Path(path))
+    except AmptuneError:  # the workload could not read it either, and a later search notices when it can
+        return "unreadable"
