@@ -15,8 +15,8 @@ test: .venv/ready
 
 # The contract and emulation suites again, on the oldest torch (mmdet's) and on detectron2's.
 test-frameworks: .envs/mmdet/ready .envs/detectron2/ready
-	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mmdet.py tests/core/test_emulation.py tests/core/test_regions.py
-	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2.py tests/core/test_emulation.py tests/core/test_regions.py
+	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mmdet*.py tests/core/test_emulation.py tests/core/test_regions.py
+	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2*.py tests/core/test_emulation.py tests/core/test_regions.py
 
 test-pretrained: .venv/extras
 	$(call PYTEST,$(BIN)) tests/pretrained

@@ -85,3 +85,8 @@ def command_line(result: Result, study: Path) -> str | None:
     if result.status == "stable" and result.files and result.config and result.config.fp32:
         return f"amptune.apply(model, {str(study / 'fp32_allowlist.yaml')!r})"
     return None
+
+
+def resume_line(result: Result, study: Path) -> str | None:
+    """How to go on from a checkpoint of the run that went wrong."""
+    return result.resume_command and result.resume_command.replace("{study}", shlex.quote(str(study)))

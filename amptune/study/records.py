@@ -216,6 +216,7 @@ class Result(Record):
     trial: int | None = None  # the first that ran `config` as it is
     files: tuple[str, ...] = ()  # to use, relative to the study folder
     command: str | None = None  # `{study}` stands for the study folder
+    resume_command: str | None = None  # the same, going on from a checkpoint of the user's earlier run
     machine: Machine
     seconds: float = 0.0
 

@@ -110,7 +110,7 @@ def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Ca
         checks = verify(workload, job.winner, Path(job.study), steps, backend, heartbeat, job.facts.hard)
         return Reply(checks=tuple(checks))
     emitted = workload.emit(job.facts.base, job.winner, Path(job.study))
-    return Reply(files=emitted.files, command=emitted.command)
+    return Reply(**vars(emitted))
 
 
 def _trial(

@@ -37,6 +37,8 @@ class Reply(Record):
     record: TrialRecord | None = None
     files: tuple[str, ...] = ()
     command: str | None = None
+    resume_command: str | None = None
+    untested: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
 
 

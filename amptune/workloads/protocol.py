@@ -23,6 +23,8 @@ from amptune.workloads.task import Task
 class Emitted:
     files: tuple[str, ...] = ()
     command: str | None = None  # `{study}` stands for the study folder
+    resume_command: str | None = None  # goes on from a checkpoint of the user's earlier run
+    untested: tuple[str, ...] = ()  # what the files hold that no trial vouches for
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Python configs, trained as detectron2's lazyconfig_train_net.py does."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from amptune.spec import Settings
 from amptune.workloads.detectron2.style import Changes, Style
 from amptune.workloads.source import access, literal, remark, rescaled
 
-_COUNTS = ("train.max_iter", "train.eval_period", "train.checkpointer.period")  # lr_multiplier is relative
+_COUNTS = ("train.max_iter", "train.eval_period", "train.checkpointer.period")
 
 
 class Lazy(Style):
@@ -61,23 +61,40 @@ class Lazy(Style):
         }
         if own := OmegaConf.select(cfg, "optimizer.params.base_lr"):
             changes["optimizer.params.base_lr"] = own * settings.lr / cfg.optimizer.lr
+        if schedule_factor != 1:
+            # A multiplier is relative to the training's length, unless it takes its own end from train.max_iter.
+            longer = copy.deepcopy(cfg)
+            longer.train.max_iter = changes["train.max_iter"]
+            moved = dict(_stepped(self.as_data(longer)["lr_multiplier"], "lr_multiplier"))
+            for key, node in _stepped(self.as_data(cfg)["lr_multiplier"], "lr_multiplier"):
+                if _end(node) != _end(moved[key]):
+                    changes[f"{key}.milestones"] = rescaled(list(node["milestones"]), schedule_factor)
         return changes
 
-    def render(self, cfg: Any, changes: Changes, extras: dict[str, Any], folder: Path) -> str:
+    def render(self, cfg: Any, changes: Changes, extras: dict[str, Any], base_batch_size: int, folder: Path) -> str:
         text = "from pathlib import Path\n\nfrom detectron2.config import LazyConfig\n\n"
         source = literal(relative(self.source, folder))
         text += f"globals().update(LazyConfig.load(str(Path(__file__).parent / {source})))\n\n"
         for key, value in changes.items():
             text += f"{access([int(p) if p.isdigit() else p for p in key.split('.')])} = {literal(value)}\n"
         text += "\n" + remark("The fp32 allowlist; fp32_allowlist.yaml has the evidence for each entry")
-        text += f"model.amptune = {literal({'fp32': [], **extras})}\nmodel.amptune.target = model._target_\n"
+        sizes = {"batch_size": cfg.dataloader.train.total_batch_size, "base_batch_size": base_batch_size}
+        options = {"fp32": [], **extras, **sizes, "resume_from": ""}
+        text += f"model.amptune = {literal(options)}\nmodel.amptune.target = model._target_\n"
         text += 'model._target_ = "amptune.workloads.detectron2.model.build_lazy"\n\n'
         return text + remark(
             'To save the step at which a long run goes wrong, add:\nmodel.amptune.guard = "output/guard"'
         )
 
-    def command(self, winner: Settings, extras: dict[str, Any]) -> str:
-        return f"python tools/lazyconfig_train_net.py --config-file {{study}}/{self.file} --num-gpus {winner.gpus}"
+    def commands(self, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]) -> tuple[str, str]:
+        train = f"python tools/lazyconfig_train_net.py --config-file {{study}}/{self.file} --num-gpus {winner.gpus}"
+        return train, f"{train} --resume model.amptune.resume_from=CHECKPOINT"
+
+    def as_data(self, cfg: Any) -> Any:
+        data: Any = OmegaConf.to_container(cfg, resolve=False)
+        if OmegaConf.is_config(cfg.lr_multiplier):
+            data["lr_multiplier"] = OmegaConf.to_container(cfg.lr_multiplier, resolve=True)
+        return data
 
     def model(self, cfg: Any) -> nn.Module:
         return instantiate(cfg.model).to(cfg.train.device)
@@ -104,3 +121,16 @@ class Lazy(Style):
         trainer = kind(create_ddp_model(model, **cfg.train.ddp), loader, optimizer)
         trainer.register_hooks([hooks.LRScheduler(scheduler=self.scheduler(cfg, optimizer))])
         return trainer
+
+
+def _stepped(node: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The schedulers under `node` that have milestones, by dotted key."""
+    if isinstance(node, dict) and node.get("milestones"):
+        yield key, node
+    elif isinstance(node, dict | list):
+        for part, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _stepped(item, f"{key}.{part}")
+
+
+def _end(scheduler: dict[str, Any]) -> int:
+    return scheduler.get("num_updates") or scheduler["milestones"][-1]

@@ -14,6 +14,7 @@ from amptune.formats.modes import MODES, mode_name
 from amptune.runtime.guard import Guard
 from amptune.runtime.regions import apply
 from amptune.runtime.tf32 import set_tf32
+from amptune.workloads.detectron2.resuming import TunedRun, watch_checkpoints
 from amptune.workloads.guarding import CheckLosses
 from amptune.workloads.weighting import WeighTerms
 
@@ -25,9 +26,13 @@ def prepare(
     loss_weights: Sequence[Sequence[Any]] = (),
     guard: str = "",
     guard_on_fault: str = "stop",
+    batch_size: int = 0,
+    base_batch_size: int = 0,
+    resume_from: str = "",
 ) -> nn.Module:
     """Every rank builds its model from the config, to train, resume or evaluate, and so passes here."""
     apply(model, fp32)
+    watch_checkpoints(model, TunedRun(mode_name(precision), batch_size, base_batch_size, resume_from))
     set_tf32(MODES[mode_name(precision)].tf32)
     if loss_weights:
         model.register_forward_hook(WeighTerms({pattern: weight for pattern, weight in loss_weights}))

@@ -20,6 +20,8 @@ defaults._C.AMPTUNE = CfgNode(
         "LOSS_WEIGHTS": [],
         "GUARD": "",
         "GUARD_ON_FAULT": "stop",
+        "BASE_BATCH_SIZE": 0,
+        "RESUME_FROM": "",
     }
 )
 
@@ -28,4 +30,14 @@ defaults._C.AMPTUNE = CfgNode(
 def AmptuneModel(cfg: Any) -> nn.Module:
     own = cfg.AMPTUNE
     model = META_ARCH_REGISTRY.get(own.META_ARCHITECTURE)(cfg)
-    return prepare(model, own.PRECISION, own.FP32, own.LOSS_WEIGHTS, own.GUARD, own.GUARD_ON_FAULT)
+    return prepare(
+        model,
+        own.PRECISION,
+        own.FP32,
+        own.LOSS_WEIGHTS,
+        own.GUARD,
+        own.GUARD_ON_FAULT,
+        batch_size=cfg.SOLVER.IMS_PER_BATCH,
+        base_batch_size=own.BASE_BATCH_SIZE,
+        resume_from=own.RESUME_FROM,
+    )

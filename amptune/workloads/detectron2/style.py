@@ -35,11 +35,16 @@ class Style(ABC):
         """Rate, batch size, schedule and the stock AMP switch."""
 
     @abstractmethod
-    def render(self, cfg: Any, changes: Changes, extras: dict[str, Any], folder: Path) -> str:
-        """The emitted file. `extras` are arguments of `model.prepare`."""
+    def render(self, cfg: Any, changes: Changes, extras: dict[str, Any], base_batch_size: int, folder: Path) -> str:
+        """The emitted file. `extras` are the arguments of `model.prepare` that it cannot train without."""
 
     @abstractmethod
-    def command(self, winner: Settings, extras: dict[str, Any]) -> str: ...
+    def commands(self, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]) -> tuple[str, str]:
+        """How to train, and how to go on from a checkpoint of the user's earlier run."""
+
+    @abstractmethod
+    def as_data(self, cfg: Any) -> Any:
+        """The config as dicts and lists."""
 
     @abstractmethod
     def model(self, cfg: Any) -> nn.Module: ...

@@ -16,6 +16,7 @@ from amptune.errors import AmptuneError
 from amptune.formats.files import write_text
 from amptune.spec import Settings
 from amptune.spec.model import Base
+from amptune.workloads.destination import training_folder
 from amptune.workloads.detectron2 import trainer
 from amptune.workloads.detectron2.data import Data
 from amptune.workloads.detectron2.lazy import Lazy
@@ -25,6 +26,7 @@ from amptune.workloads.importing import import_object
 from amptune.workloads.protocol import Emitted, Trained, Workload
 from amptune.workloads.source import remark
 from amptune.workloads.task import Task
+from amptune.workloads.unscaled import unscaled
 
 
 class Detectron2Workload(Workload):
@@ -68,9 +70,16 @@ class Detectron2Workload(Workload):
         )
 
     def emit(self, base: Settings, winner: Settings, folder: Path) -> Emitted:
-        original = self.load()
+        style, original = self.style, self.load()
         changes = self._changes(winner, base.batch_size / winner.batch_size)
         changes = {k: v for k, v in changes.items() if k in winner.overrides or v != lookup(original, k)}
+        if style.output_key not in winner.overrides:
+            changes[style.output_key] = training_folder(str(lookup(original, style.output_key) or "output"), folder, winner)
+        cfg = self._read(changes)
+        untested: tuple[str, ...] = ()
+        if winner.batch_size != base.batch_size:
+            before, after = style.as_data(self._read(winner.overrides)), style.as_data(cfg)
+            untested = unscaled(before, {key: after[key] for key in after if key != "lr_multiplier"})
         extras: dict[str, Any] = {
             "precision": winner.precision,
             "fp32": [region.entry() for region in winner.fp32],
@@ -78,8 +87,9 @@ class Detectron2Workload(Workload):
         }
         extras = {key: value for key, value in extras.items() if value and value != "fp16"}
         heading = remark(f"Written by amptune: your config in {winner.precision}, for {winner.gpus} GPU(s).")
-        write_text(folder / self.style.file, heading + self.style.render(self._read(changes), changes, extras, folder))
-        return Emitted((self.style.file,), self.style.command(winner, extras))
+        heading += "".join(remark(f"Untested: {line}") for line in untested)
+        write_text(folder / style.file, heading + style.render(cfg, changes, extras, base.batch_size, folder))
+        return Emitted((style.file,), *style.commands(cfg, base, winner, extras), untested)
 
     def train_emitted(self, winner: Settings, folder: Path, steps: int, backend: Backend) -> Trained:
         with tempfile.TemporaryDirectory() as output:

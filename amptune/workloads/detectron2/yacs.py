@@ -1,6 +1,7 @@
 """YAML configs, trained by DefaultTrainer."""
 
 import inspect
+import shlex
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -73,7 +74,7 @@ class Yacs(Style):
             changes["SOLVER.BASE_LR_END"] = end * settings.lr / cfg.SOLVER.BASE_LR
         return {**changes, **{key: rescaled(lookup(cfg, key), schedule_factor) for key in _COUNTS}}
 
-    def render(self, cfg: Any, changes: Changes, extras: dict[str, Any], folder: Path) -> str:
+    def render(self, cfg: Any, changes: Changes, extras: dict[str, Any], base_batch_size: int, folder: Path) -> str:
         tree: dict[str, Any] = {}
         for key, value in {**changes, **({"MODEL.META_ARCHITECTURE": "AmptuneModel"} if extras else {})}.items():
             *parents, leaf = key.split(".")
@@ -84,18 +85,26 @@ class Yacs(Style):
         text = yaml_text.dump({"_BASE_": relative(self.source, folder), **tree})
         if extras:
             own = {"META_ARCHITECTURE": cfg.MODEL.META_ARCHITECTURE, **{k.upper(): v for k, v in extras.items()}}
+            own["BASE_BATCH_SIZE"] = base_batch_size
             text += comment(f"Needs this line at the top of your training script:  import {REGISTER}")
             text += yaml_text.dump({"AMPTUNE": own})
             return text + comment("To save the step at which a long run goes wrong, add:\nGUARD: output/guard", "  ")
-        options = f"MODEL.META_ARCHITECTURE AmptuneModel AMPTUNE.META_ARCHITECTURE {cfg.MODEL.META_ARCHITECTURE}"
+        options = _section_as_options(cfg, base_batch_size)
         return text + comment(
+            "To go on from an earlier run's checkpoint, use the `resume` command that the search printed:\n"
+            "with --resume alone, detectron2 would put that run's rate back.\n"
             f"To save the step at which a long run goes wrong, put `import {REGISTER}`\n"
             f"in your script, and end the command with: {options} AMPTUNE.GUARD output/guard"
         )
 
-    def command(self, winner: Settings, extras: dict[str, Any]) -> str:
-        line = f"  # after adding to the script: import {REGISTER}" if extras else ""
-        return f"python train_net.py --config-file {{study}}/{self.file} --num-gpus {winner.gpus}{line}"
+    def commands(self, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]) -> tuple[str, str]:
+        train = f"python train_net.py --config-file {{study}}/{self.file} --num-gpus {winner.gpus}"
+        line = f"  # after adding to the script: import {REGISTER}"
+        options = "" if extras else f" {_section_as_options(cfg, base.batch_size)}"
+        return train + line * bool(extras), f"{train} --resume{options} AMPTUNE.RESUME_FROM CHECKPOINT{line}"
+
+    def as_data(self, cfg: Any) -> Any:
+        return cfg
 
     def model(self, cfg: Any) -> nn.Module:
         return self._trainer.build_model(cfg)
@@ -114,3 +123,11 @@ class Yacs(Style):
         trainer.resume_or_load(resume=False)
         trainer._hooks = [hook for hook in trainer._hooks if isinstance(hook, hooks.LRScheduler)]
         return trainer
+
+
+def _section_as_options(cfg: Any, base_batch_size: int) -> str:
+    """For a file with no AMPTUNE section, which trains without the import. detectron2 refuses these without it."""
+    return (
+        f"MODEL.META_ARCHITECTURE AmptuneModel AMPTUNE.META_ARCHITECTURE {shlex.quote(cfg.MODEL.META_ARCHITECTURE)} "
+        f"AMPTUNE.BASE_BATCH_SIZE {base_batch_size}"
+    )

@@ -15,7 +15,15 @@ from amptune.workloads.source import rescaled
 Path = tuple[str | int, ...]
 
 # Keys that the Runner reads and that stock configs leave out.
-_OPTIONAL = ("find_unused_parameters", "custom_hooks", "randomness", "sync_bn", "load_from", "model_wrapper_cfg")
+_OPTIONAL = (
+    "find_unused_parameters",
+    "custom_hooks",
+    "randomness",
+    "sync_bn",
+    "load_from",
+    "model_wrapper_cfg",
+    "work_dir",
+)
 _RATES = ("eta_min", "eta_max", "min_value")  # absolute rates inside a scheduler
 _COUNTS = ("begin", "end", "milestones", "T_max", "step_size", "total_steps", "periods")
 _COSTS = {
@@ -87,7 +95,11 @@ def set_rate_and_batch(cfg: Config, settings: Settings) -> None:
         for key in _RATES if factor != 1 and "Momentum" not in type_name(scheduler) else ():
             if scheduler.get(key):
                 scheduler[key] = float(f"{scheduler[key] * factor:.6g}")
-    cfg.train_dataloader.batch_size = settings.batch_per_gpu
+    loader = cfg.train_dataloader
+    loader.batch_size = settings.batch_per_gpu
+    for sampler in (loader.get("sampler"), loader.get("batch_sampler")):
+        if sampler and "batch_size" in sampler:  # one that mixes several sources fills each batch itself
+            sampler["batch_size"] = settings.batch_per_gpu
     if cfg.get("auto_scale_lr"):  # the rate is final: even --auto-scale-lr must not scale it again
         cfg.auto_scale_lr.update(enable=False, base_batch_size=settings.batch_size)
 
@@ -95,12 +107,22 @@ def set_rate_and_batch(cfg: Config, settings: Settings) -> None:
 def set_precision(cfg: Config, settings: Settings) -> None:
     wrapper, mode = cfg.optim_wrapper, settings.mode
     if mode.autocast:
-        scale = "dynamic" if mode.scales_loss else {"enabled": False}
+        scale = _loss_scale(wrapper, settings) if mode.scales_loss else {"enabled": False}
         wrapper.update(type="AmpOptimWrapper", dtype=mode.half, loss_scale=scale)
     elif type_name(wrapper) == "AmpOptimWrapper":
         wrapper.type = "OptimWrapper"
         for key in ("loss_scale", "dtype", "use_fsdp"):
             wrapper.pop(key, None)
+
+
+def _loss_scale(wrapper: Mapping[str, Any], settings: Settings) -> Any:
+    """The user's, unless it only turned the scaler off for their bf16."""
+    scale = wrapper.get("loss_scale") or "dynamic"
+    asked = any(key.startswith("optim_wrapper.loss_scale") for key in settings.overrides)
+    turned_off = isinstance(scale, Mapping) and not scale.get("enabled", True)
+    if turned_off and not asked and mode_name(wrapper.get("dtype") or "fp16") != "fp16":
+        return "dynamic"
+    return float(scale) if isinstance(scale, int) else scale  # mmengine refuses a whole number
 
 
 def rescale_schedule(cfg: Config, factor: float) -> None:

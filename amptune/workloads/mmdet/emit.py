@@ -18,6 +18,8 @@ _WHY = {
     "param_scheduler": "The schedule, at the new rate and batch size",
     "train_cfg": "As many samples as before, at the new batch size",
     "model": "Loss weights with their matcher costs, and overrides",
+    "custom_hooks": "Your hooks, with overrides and at the new batch size",
+    "work_dir": "This training's own folder, so that --resume finds no other run's checkpoints",
 }
 _ABSENT = object()
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
+from mmengine.optim import OptimWrapper
 
 from amptune.runtime.guard import Guard
 from amptune.runtime.regions import apply, unwrap
 from amptune.runtime.tf32 import set_tf32
 from amptune.workloads.guarding import CheckLosses
+from amptune.workloads.mmdet import resuming
 from amptune.workloads.weighting import WeighTerms
 
 
@@ -24,8 +26,10 @@ class PrecisionHook(Hook):
         fp32: Sequence[Mapping[str, Any]] = (),
         tf32: bool | None = None,
         loss_weights: Mapping[str, float] | None = None,
+        base_batch_size: int | None = None,
     ) -> None:
         self.fp32, self.tf32, self.loss_weights = fp32, tf32, loss_weights
+        self.base_batch_size = base_batch_size  # of the user's earlier run, if it was another
         self._applied = False
 
     def before_run(self, runner: Any) -> None:
@@ -38,6 +42,14 @@ class PrecisionHook(Hook):
         if self.loss_weights:
             model.register_forward_hook(WeighTerms(self.loss_weights))
         runner.logger.info(f"amptune: {len(self.fp32)} fp32 region(s) in force")
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["meta"]["amptune"] = resuming.stamp(runner)
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        training = isinstance(runner.optim_wrapper, OptimWrapper)  # in evaluation it is still a config
+        if training and runner._resume and "iter" in checkpoint.get("meta", {}):
+            resuming.adopt(runner, checkpoint, self.base_batch_size)
 
 
 class GuardHook(Hook):

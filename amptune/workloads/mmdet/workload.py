@@ -21,9 +21,11 @@ from amptune.formats.files import write_text
 from amptune.runtime.state import seeded
 from amptune.spec import Settings
 from amptune.spec.model import Base
-from amptune.workloads.mmdet import config, emit, kernels, runner, task
+from amptune.workloads.destination import training_folder
+from amptune.workloads.mmdet import averaging, config, emit, kernels, runner, task
 from amptune.workloads.protocol import Emitted, Trained, Workload
 from amptune.workloads.task import Task
+from amptune.workloads.unscaled import unscaled
 
 FILE = "mmdet_config.py"
 _TRAINING_KEYS = ("model", "train_dataloader", "optim_wrapper", "param_scheduler", "train_cfg", "load_from")
@@ -59,9 +61,15 @@ class MMDetWorkload(Workload):
     def emit(self, base: Settings, winner: Settings, folder: Path) -> Emitted:
         cfg, folded = self._configured(winner)
         config.set_precision(cfg, winner)
-        if winner.batch_size != base.batch_size:
-            config.rescale_schedule(cfg, base.batch_size / winner.batch_size)
+        if "work_dir" not in winner.overrides:
+            cfg.work_dir = training_folder(str(cfg.get("work_dir") or "work_dirs"), folder, winner)
         hook: dict[str, Any] = {"fp32": [region.entry() for region in winner.fp32]}
+        untested: tuple[str, ...] = ()
+        if winner.batch_size != base.batch_size:
+            hook["base_batch_size"] = base.batch_size
+            untested = _rescale(cfg, base.batch_size / winner.batch_size)
+        if winner.mode.scales_loss and (scale := cfg.optim_wrapper.loss_scale) != "dynamic":
+            untested += (f"your loss_scale, {scale}, which the emitted config keeps: trials scale dynamically",)
         if winner.mode.tf32 is not None:
             hook["tf32"] = winner.mode.tf32
         weighted = (
@@ -70,9 +78,11 @@ class MMDetWorkload(Workload):
         if rest := {term: winner.weight(term) for term in weighted if term not in folded}:
             hook["loss_weights"] = rest
         heading = f"Written by amptune: your config in {winner.precision}, for {winner.gpus} GPU(s). Do not add --amp."
+        heading += "".join(f"\nUntested: {line}" for line in untested)
         write_text(folder / FILE, emit.render(str(self.spec.config), self.load(), cfg, hook, folder, heading))
         script = "python tools/train.py" if winner.gpus == 1 else "bash tools/dist_train.sh"
-        return Emitted((FILE,), f"{script} {{study}}/{FILE}" + (f" {winner.gpus}" if winner.gpus > 1 else ""))
+        command = f"{script} {{study}}/{FILE}" + (f" {winner.gpus}" if winner.gpus > 1 else "")
+        return Emitted((FILE,), command, f"{command} --resume CHECKPOINT", untested)
 
     def train_emitted(self, winner: Settings, folder: Path, steps: int, backend: Backend) -> Trained:
         self.load()
@@ -123,3 +133,17 @@ class MMDetWorkload(Workload):
                 ratio = float(moved[term] / value) if value else math.nan
                 keys[term] = keys.get(term) or next((p for p, mark in marks.items() if abs(ratio - mark) < 1e-3), None)
         return keys
+
+
+def _rescale(cfg: Config, factor: float) -> tuple[str, ...]:
+    """Rescale what counts iterations, and name what was left alone."""
+    before = emit.plain(cfg._cfg_dict)
+    config.rescale_schedule(cfg, factor)
+    averaging.rescale_averages(cfg, factor)
+    after = emit.plain(cfg._cfg_dict)
+    for settled in ("auto_scale_lr", "param_scheduler"):
+        after.pop(settled, None)
+    loader = after["train_dataloader"]
+    for node in (loader, loader.get("sampler"), loader.get("batch_sampler")):
+        (node or {}).pop("batch_size", None)
+    return unscaled(before, after)
