@@ -141,10 +141,27 @@ train_dataloader['sampler'] = dict(_delete_=True, type='GroupMultiSourceSampler'
     assert line.endswith(": custom_hooks.2.start_iter=300") and line in tuned.read_text()
 
 
+def test_trials_mix_their_sources_at_the_new_batch_size(tmp_path):
+    sources = """
+train_dataloader['dataset'].pop('_delete_')
+train_dataloader.update(
+    batch_sampler=None,
+    sampler=dict(_delete_=True, type='MultiSourceSampler', batch_size=2, source_ratio=[1, 3]),
+    dataset=dict(_delete_=True, type='ConcatDataset', datasets=[train_dataloader['dataset']] * 2),
+)
+"""
+    spec, _ = load_spec(shrunk.write_spec(config(tmp_path, BY_ITERATION + sources)))
+    workload = open_workload(spec.workload, torch.device("cpu"))
+    task = workload.build(workload.complete(spec.base).model_copy(update={"batch_size": 4}))
+    batches = task.sampler(task.dataset, 4, 0, 1)
+    assert {sum(index < len(task.dataset) / 2 for index in batch) for batch in batches} == {1}
+
+
 def test_the_search_says_how_to_go_on(tmp_path, launcher, capsys):
-    file = config(tmp_path, GROUPS.format("type='AmpOptimWrapper', loss_scale=512.0"))
-    spec = shrunk.write_spec(file, budget={"steps": 2, "scan_seconds": 0.1})
+    file = config(tmp_path, GROUPS.format("") + "custom_hooks = [dict(type='CheckInvalidLossHook', interval=50)]\n")
+    budget = {"steps": 2, "scan_seconds": 0.1}
+    spec = shrunk.write_spec(file, base={"precision": "fp32"}, space={"batch_size": [4]}, budget=budget)
     print_result(amptune.search(spec, tmp_path / "my study", launcher=launcher), Path("my study"), as_json=False)
     printed = capsys.readouterr().out
     assert "resume    python tools/train.py 'my study'/mmdet_config.py --resume CHECKPOINT" in printed
-    assert "your loss_scale, 512.0" in printed
+    assert "left as they were: custom_hooks.0.interval=50" in printed

@@ -105,7 +105,7 @@ def _load(checkpointer: Any, stock: Any, run: TunedRun, path: str, checkpointabl
 def _stamp(checkpointer: Any, run: TunedRun) -> dict[str, Any]:
     """What tells this run's checkpoints from others."""
     optimizers = (getattr(part, "optimizer", part) for part in checkpointer.checkpointables.values())
-    groups = next((each.param_groups for each in optimizers if hasattr(each, "param_groups")), [])
+    groups: list[Any] = next((each.param_groups for each in optimizers if hasattr(each, "param_groups")), [])
     rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
     return {"precision": run.precision, "batch_size": run.batch_size, "rates": rates}
 

@@ -74,7 +74,9 @@ class Detectron2Workload(Workload):
         changes = self._changes(winner, base.batch_size / winner.batch_size)
         changes = {k: v for k, v in changes.items() if k in winner.overrides or v != lookup(original, k)}
         if style.output_key not in winner.overrides:
-            changes[style.output_key] = training_folder(str(lookup(original, style.output_key) or "output"), folder, winner)
+            changes[style.output_key] = training_folder(
+                str(lookup(original, style.output_key) or "output"), folder, winner
+            )
         cfg = self._read(changes)
         untested: tuple[str, ...] = ()
         if winner.batch_size != base.batch_size:

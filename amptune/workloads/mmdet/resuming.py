@@ -15,7 +15,7 @@ from amptune.workloads.mmdet.emit import plain
 def stamp(runner: Any) -> dict[str, Any]:
     """What tells this run's checkpoints from others."""
     return {
-        "batch_size": runner.cfg.train_dataloader.get("batch_size", 1) * runner.world_size,
+        "batch_size": runner.cfg.get("train_dataloader", {}).get("batch_size", 1) * runner.world_size,
         "settings": repr(plain([runner.cfg.get(key) for key in ("optim_wrapper", "param_scheduler")])),
     }
 
