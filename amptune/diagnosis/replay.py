@@ -1,6 +1,7 @@
 """A `Step` for any model whose loss is a function that we can call."""
 
 import copy
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from amptune.diagnosis.activations import Activations
 from amptune.diagnosis.dropout import SameDropout
 from amptune.diagnosis.generators import Generators
 from amptune.diagnosis.step import Regions, Replay, Samples, Step, StepResult
@@ -56,6 +58,7 @@ class LiveModel:
         self.attributes, self.buffers = ModuleState(model), FiniteBuffers(model)
         self.sites = Sites(model, outermost=ModelStep.run.__code__)
         self.own_regions, self.added_regions = regions.applied(model), Regions()
+        self.activations = Activations()
         self.passes = 0
         self.last_mode = mode  # of the latest forward pass
 
@@ -117,17 +120,36 @@ class LiveModel:
         snapshot.random.restore()
         self.generators.restore(snapshot.generators)
 
+    @property
+    def can_make_room(self) -> bool:
+        return not (self.backend.emulated or self.activations.on_host)
+
+    def make_room(self) -> None:
+        """After running out of memory: from now on, keep on the host what the user's own step does not hold."""
+        self.zero_grad()
+        gc.collect()  # the error's frames hold the graph
+        self.activations.on_host = not self.backend.emulated
+
     @contextmanager
-    def visit(self, snapshot: Snapshot | None, mode: Mode, added: Regions | None = None) -> Iterator[None]:
-        """Be at `snapshot` (or stay) for a while, with the weights that `mode` needs, and then come back."""
+    def visit(
+        self, snapshot: Snapshot | None, mode: Mode, added: Regions | None = None, lean: bool = False
+    ) -> Iterator[None]:
+        """Be at `snapshot` (or stay) for a while, with the weights that `mode` needs, and then come back.
+
+        A `lean` visit is slower, and takes no room on the device: the present weights and gradients wait on the host.
+        """
         now = [(p, p.data, p.grad) for p in self.parameters.values()]
+        lean = (lean or self.activations.on_host) and not self.backend.emulated
+        parked = [(data, data.cpu()) for _, data, _ in now if lean]
         attributes, random, in_force = self.attributes.capture(), RandomState.capture(), self.added_regions
         generators = self.generators.capture()
         try:
             self.use_regions(in_force if added is None else added)
             self.zero_grad()
-            for (parameter, data, _), value in zip(now, snapshot.weights if snapshot else [n[1] for n in now]):
-                parameter.data = value.to(data.device, data.dtype, copy=True)
+            for (parameter, data, grad), value in zip(now, snapshot.weights if snapshot else [n[1] for n in now]):
+                if lean and grad is not None:
+                    grad.data = grad.data.cpu()
+                parameter.data = data.copy_(value) if lean else value.to(data.device, data.dtype, copy=True)
             if snapshot is not None:
                 self.attributes.restore(snapshot.attributes)
                 snapshot.random.restore()
@@ -137,7 +159,11 @@ class LiveModel:
             yield
         finally:
             self.zero_grad()
+            for data, value in parked:
+                data.copy_(value)
             for parameter, data, grad in now:
+                if lean and grad is not None:
+                    grad.data = grad.data.to(data.device)
                 parameter.data, parameter.grad = data, grad
             self.attributes.restore(attributes)
             random.restore()
@@ -167,7 +193,7 @@ class ModelStep:
 
     def run(self, how: Replay) -> StepResult:
         live, result, terms = self.live, StepResult(), Terms()
-        with live.visit(self.start, how.mode, how.regions):
+        with live.visit(self.start, how.mode, how.regions), live.activations.kept(how.watch):
             batch = self.load()
             if isinstance(how.watch, Tracer):
                 how.watch.note_tables(live.rounded_tables())

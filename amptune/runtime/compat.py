@@ -76,6 +76,11 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
+def is_sole_owner(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor uses this memory any more."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     """The tensors among an operator's arguments or results."""
     for value in values:
@@ -102,8 +107,10 @@ def result_aliases(operator: Any) -> Literal["view", "in-place"] | None:
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """One norm a tensor, in a single kernel launch on CUDA. Non-finite where the tensor is."""
     dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    wide = [t.float() if t.dtype in HALF else t for t in dense]
-    return list(torch._foreach_norm(wide)) if wide else []
+    wide = [t for t in dense if t.dtype not in HALF]
+    fused = iter(torch._foreach_norm(wide) if wide else ())
+    # Half tensors go one at a time, since fp32 copies of them all may not fit.
+    return [torch.linalg.vector_norm(t, dtype=torch.float32) if t.dtype in HALF else next(fused) for t in dense]
 
 
 def first_nonfinite(tensors: Mapping[Key, torch.Tensor]) -> Key | None:

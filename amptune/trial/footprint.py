@@ -29,7 +29,7 @@ def measure(live: LiveTask, start: Snapshot, batch_ids: Sequence[BatchId]) -> Fo
     for batch_id in batch_ids:
         meter = Meter()
         try:
-            with live.visit(start, live.mode):
+            with live.visit(start, live.mode, lean=True):
                 peak = max(peak or 0, _one_step(live, batch_id, meter))
         except Exception as error:
             if is_out_of_memory(error):

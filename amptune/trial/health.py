@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ import torch
 
 from amptune.diagnosis.replay import Snapshot
 from amptune.formats.modes import FP32
+from amptune.runtime.compat import is_out_of_memory
 from amptune.runtime.state import seeded
 from amptune.study.records import LOSS_UNIT
 from amptune.workloads.steps.batches import BatchId
@@ -49,12 +51,16 @@ class FixedBatches:
 
     def losses(self, at: Snapshot | None = None) -> Losses:
         """In fp32, with the model as it is now or was `at` a snapshot."""
+        return self.live.activations.without_graph(lambda: self._losses(at))
+
+    def _losses(self, at: Snapshot | None) -> Losses:
         live, values = self.live, dict[str, list[float]]()
         with live.visit(at, FP32):
             for batch_id in self.batch_ids:
                 with seeded(batch_id.seed), live.backend.arithmetic(FP32):
-                    for name, term in live.forward(live.load(batch_id), FP32).items():
-                        values.setdefault(name, []).append(term.item())
+                    terms = {name: term.item() for name, term in live.forward(live.load(batch_id), FP32).items()}
+                for name, value in terms.items():
+                    values.setdefault(name, []).append(value)
         return {name: tuple(series) for name, series in values.items()}
 
     def observe(self, total: float) -> tuple[str, str] | None:
@@ -72,6 +78,8 @@ class FixedBatches:
         try:
             now = now or self.losses(at)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             return f"batches that ran at the start now raise {type(error).__name__}: {error}", ""
         if self._total(now) <= factor * self.level:
             return None
@@ -82,6 +90,15 @@ class FixedBatches:
 
     def _total(self, losses: Losses) -> float:
         return sum(self.live.settings.weight(name) * _typical(series) for name, series in losses.items())
+
+
+def make_room(live: LiveTask, batch_id: BatchId) -> None:
+    """Before steps are replayed, one pass must show whether the loss allows its activations to be moved."""
+    first = live.can_make_room
+    live.make_room()
+    if first:
+        with suppress(Exception):  # the replays meet the same error, and explain it
+            FixedBatches(live, [batch_id])
 
 
 def _typical(series: Iterable[float]) -> float:

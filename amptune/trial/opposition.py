@@ -92,7 +92,7 @@ def _opponents(live: LiveTask, moment: Snapshot, batch_id: BatchId, term: str) -
 
 
 def _gradient(live: LiveTask, moment: Snapshot, batch_id: BatchId, of: Callable[[Terms], torch.Tensor]) -> Gradient:
-    with live.visit(moment, FP32), seeded(batch_id.seed), live.backend.arithmetic(FP32):
+    with live.visit(moment, FP32), seeded(batch_id.seed), live.backend.arithmetic(FP32), live.activations.kept():
         if (loss := of(live.forward(live.load(batch_id), FP32))).requires_grad:
             loss.backward()
         return {name: p.grad.to_dense().cpu() for name, p in live.parameters.items() if p.grad is not None}
@@ -106,13 +106,16 @@ def _losses(
     distance: float,
     watch: OperatorMode | None = None,
 ) -> dict[str, float]:
-    with live.visit(moment, FP32), seeded(batch_id.seed), live.backend.arithmetic(FP32):
-        for name, direction in along.items():
-            live.parameters[name].data.add_(direction.to(live.backend.device), alpha=distance)
-        batch = live.load(batch_id)
-        with watch or nullcontext():
-            terms = live.forward(batch, FP32)
-        return {name: live.settings.weight(name) * term.item() for name, term in terms.items()}
+    def forward() -> dict[str, float]:
+        with live.visit(moment, FP32), seeded(batch_id.seed), live.backend.arithmetic(FP32):
+            for name, direction in along.items():
+                live.parameters[name].data.add_(direction.to(live.backend.device), alpha=distance)
+            batch = live.load(batch_id)
+            with watch or nullcontext():
+                terms = live.forward(batch, FP32)
+            return {name: live.settings.weight(name) * term.item() for name, term in terms.items()}
+
+    return live.activations.without_graph(forward)
 
 
 def _dot(one: Gradient, other: Gradient) -> float:

@@ -6,7 +6,7 @@ A method that returns a `Verdict` has ended the trial, and one that returns None
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,8 +78,13 @@ class Trial:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                if not (self.live.mode.half and self.live.last_mode == FP32 and self.plan.ranks == 1):
+                only_fp32 = self.live.mode.half and self.live.last_mode == FP32
+                if self.plan.ranks > 1 or not (only_fp32 or self.live.can_make_room):
                     return self._record(self._too_large(f"runs out of memory ({error!s:.120})"))
+            same_batches, self.loop = self.live.can_make_room, None
+            health.make_room(self.live, self.ordinary[0])
+            if same_batches:
+                continue
             # That only fp32 runs out of memory says nothing against half precision: take smaller twins.
             if self.twin_batch == 1 or saved:
                 message = "no twin could be had: fp32 runs out of memory"
@@ -196,7 +201,8 @@ class Trial:
         self.loop, self.untested["warm-up"] = loop, loop.warmup.untested
         early = self.start
         while not loop.finished:
-            bad = loop.advance()
+            with nullcontext() if plan.measure else live.activations.kept():  # a candidate must fit as it is
+                bad = loop.advance()
             if self.is_control and loop.number == EARLY_STEP:
                 early = live.snapshot()
             if bad is not None and bad.kind != "skip":
@@ -212,7 +218,8 @@ class Trial:
             exploded = BadStep("explosion", risen[0], plan.steps, term=risen[1])
             return Verdict("diverged", explain.divergence(exploded, loop.peak_lr))
         self._note_losses(fixed, after, early)
-        self.measured["samples_per_second"] = loop.samples_per_second()
+        if plan.measure or not live.activations.on_host:
+            self.measured["samples_per_second"] = loop.samples_per_second()
         return Verdict("not-learning", frozen) if frozen else None
 
     def _note_losses(self, fixed: FixedBatches, after: health.Losses, early: Snapshot) -> None:
@@ -238,6 +245,8 @@ class Trial:
         except (AmptuneError, SampleError):
             raise
         except Exception as error:
+            if is_out_of_memory(error) and self.live.can_make_room:
+                raise
             self.untested[what] = f"{what}, since the check raised {explain.raised(error)}"
 
     def _explain(self, bad: BadStep, loop: Loop) -> Verdict | None:

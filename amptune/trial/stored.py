@@ -160,6 +160,7 @@ class StoredState:
                 stack.callback(home.__setitem__, key, tensor)
                 stack.callback(setattr, tensor, "data", tensor.data.clone())
         stack.enter_context(self.live.visit(self.moment, mode))
+        stack.enter_context(self.live.activations.kept())
 
     def _step(self, mode: Mode, watch: OperatorMode | None = None) -> None:
         live, batch = self.live, self.live.load(self.batch_id)

@@ -1,5 +1,6 @@
 """Look the workload over before any trial: the user's mistakes surface here, and cost no budget."""
 
+import gc
 import hashlib
 import itertools
 import math
@@ -7,6 +8,7 @@ import os
 import platform
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from amptune.diagnosis.activations import refuses_hooks
 from amptune.diagnosis.trace.sites import is_users, short_path
 from amptune.emulation.backend import Backend
 from amptune.emulation.widening import Widening
@@ -125,6 +128,9 @@ def _first_steps(
         raise
     except Exception as error:
         note = f"the half types that the code itself asks for, since without them it raises {error!r:.120}"
+        del live
+        traceback.clear_frames(error.__traceback__)  # or the first model stays on the device
+        gc.collect()
         live = build_task(
             workload, settings, seed, replace(backend, widens=False, own_halves=True), heartbeat, true_fp32=True
         )
@@ -135,14 +141,28 @@ def _first_steps(
 
 
 def _loss_terms(live: LiveTask, seed: int) -> dict[str, float]:
-    """Each term, with a value that it took."""
+    """Each term, with a value that it took. There are none if fp32 runs out of memory."""
+    if (terms := _take_steps(live, seed)) or not live.can_make_room:
+        return terms
+    live.make_room()
+    try:
+        return _take_steps(live, seed)
+    except Exception as error:
+        if refuses_hooks(error):
+            return {}
+        raise
+
+
+def _take_steps(live: LiveTask, seed: int) -> dict[str, float]:
+    enough = live.passes + BATCHES_TRIED
     terms: dict[str, float] = {}
     errors = []
     batch_ids = batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, seed)
     for batch_id in itertools.islice(batch_ids, 4 * BATCHES_TRIED):
         try:
             batch = live.load(batch_id)
-            with live.backend.arithmetic(FP32) as arithmetic:
+            live.zero_grad()
+            with live.backend.arithmetic(FP32) as arithmetic, live.activations.kept():
                 losses = live.forward(batch, FP32)
                 if isinstance(arithmetic, Widening) and arithmetic.acted:
                     live.backend = replace(live.backend, own_halves=True)
@@ -154,10 +174,11 @@ def _loss_terms(live: LiveTask, seed: int) -> dict[str, float]:
                 return {}  # proves nothing: half precision or a smaller batch may fit
             if isinstance(error, AmptuneError):
                 raise
+            traceback.clear_frames(error.__traceback__)  # they hold the graph
             errors.append(error)
             continue
         terms.update({name: term.item() for name, term in losses.items()})
-        if live.passes >= BATCHES_TRIED:
+        if live.passes >= enough:
             break
     if not terms:
         raise errors[0]

@@ -10,6 +10,7 @@ from amptune.diagnosis.probe import probe
 from amptune.diagnosis.twin import Twins
 from amptune.runtime.compat import is_out_of_memory
 from amptune.study.records import Check, HardSamples
+from amptune.trial.health import make_room
 from amptune.workloads.steps import batches
 from amptune.workloads.steps.live_task import LiveTask, TaskStep
 
@@ -42,11 +43,14 @@ def against_twins(live: LiveTask, hard: Sequence[HardSamples], trained: Mapping[
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
+            else:
+                smaller = batch_size < live.settings.batch_per_gpu
+                note = f" (on batches of {batch_size}, for lack of memory)" if smaller else ""
+                yield check.model_copy(update={"found": check.found + note})
+                break
+            if not live.can_make_room:
                 batch_size //= 2
-                continue
-            smaller = f" (on batches of {batch_size}, for lack of memory)" * (batch_size < live.settings.batch_per_gpu)
-            yield check.model_copy(update={"found": check.found + smaller})
-            break
+            make_room(live, batch_ids[0])
         else:
             yield not_made(name, "fp32 runs out of memory")
 

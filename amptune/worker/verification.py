@@ -1,8 +1,11 @@
 """Read back what the user's own trainer makes of the emitted files."""
 
 import copy
+import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from amptune.diagnosis.activations import Activations
 from amptune.emulation.backend import Backend, half_dtype
 from amptune.formats.modes import FP32
 from amptune.runtime import compat, regions
-from amptune.runtime.state import ModuleState, seed_everything, seeded
+from amptune.runtime.state import ModuleState, Values, seed_everything, seeded
 from amptune.spec import Settings
 from amptune.study.records import Check, HardSamples
 from amptune.worker.building import build_task
@@ -50,39 +54,69 @@ def verify(
     names = " and ".join(sorted(str(dtype) for dtype in dtypes or {torch.float32}))
     yield _check("dtype", str(half_dtype(winner.mode)).removeprefix("torch."), names.replace("torch.", ""))
     yield _check("batch size", winner.batch_size, trained.batch_size)
+    in_force, rates = winner.but(fp32=regions.applied(trained.model)), trained.rates
+    reading = _read(trained, backend)
+    del trained
+    gc.collect()  # each model leaves the device before the next one comes
     live = build_task(workload, winner.but(precision="fp32", fp32=()), 0, backend, heartbeat)
     expected = [group["lr"] for group in live.optimizer().param_groups]
-    ratios = [found / wanted for found, wanted in zip(trained.rates, expected) if wanted] or [math.nan]
+    ratios = [found / wanted for found, wanted in zip(rates, expected) if wanted] or [math.nan]
     yield _close("learning rate", winner.lr, winner.lr * max(ratios, key=lambda ratio: abs(ratio - 1)))
-    yield from _weights(live, trained)
+    yield from _weights(live, reading)
+    live.model.cpu()
     del live
+    gc.collect()
     if dist.is_initialized() and dist.get_world_size() > 1:  # a replay would leave the others' collectives unanswered
         yield not_made("steps and their fp32 twins", "several ranks cannot replay a step")
     else:
-        in_force = winner.but(fp32=regions.applied(trained.model))
-        yield from against_twins(
-            build_task(workload, in_force, 0, backend, heartbeat), hard, trained.model.state_dict()
-        )
+        yield from against_twins(build_task(workload, in_force, 0, backend, heartbeat), hard, reading.state)
     fired = regions.fired()
     for region in winner.fp32:
         yield _check(str(region), "fired", "fired" if region in fired else "never ran")
 
 
-def _weights(live: LiveTask, trained: Trained) -> Iterator[Check]:
-    """One batch through the trainer's model and a trial's, with equal weights, in fp32."""
-    trained.model.float().train()
-    live.model.float().load_state_dict(trained.model.state_dict())
-    attributes = ModuleState(trained.model).capture()
+@dataclass(frozen=True)
+class _Reading:
+    """What the trainer's model gave for one batch in fp32, and the state that it gave it in."""
 
-    def terms_of(forward: Callable[[Any], Mapping[str, torch.Tensor]]) -> dict[str, float]:
-        with seeded(0), live.backend.arithmetic(FP32):
-            return {name: term.item() for name, term in forward(copy.deepcopy(trained.batch)).items()}
+    state: dict[str, torch.Tensor]  # on the host
+    attributes: Values
+    batch: Any
+    terms: dict[str, float]
 
-    def in_a_trial(batch: Any) -> Mapping[str, torch.Tensor]:
-        live.attributes.restore(attributes)
-        return live.forward(batch, FP32)
 
-    theirs, ours, again = map(terms_of, (trained.summed, in_a_trial, in_a_trial))
+def _read(trained: Trained, backend: Backend) -> _Reading:
+    """Leaves the model on the host, since a framework may hold on to it."""
+    model = trained.model
+    model.zero_grad()
+    state = ModuleState(model.float().train())
+    attributes = state.capture()
+    terms = _terms(trained.summed, trained.batch, state, attributes, backend)
+    state.restore(attributes)
+    return _Reading(model.cpu().state_dict(), attributes, trained.batch, terms)
+
+
+def _terms(
+    forward: Callable[[Any], Mapping[str, torch.Tensor]],
+    batch: Any,
+    state: ModuleState,
+    attributes: Values,
+    backend: Backend,
+) -> dict[str, float]:
+    def once() -> dict[str, float]:
+        state.restore(attributes)
+        with seeded(0), backend.arithmetic(FP32):
+            return {name: term.item() for name, term in forward(copy.deepcopy(batch)).items()}
+
+    # There is no second attempt among ranks, so a loss that does need its graph has it on the host from the start.
+    return Activations(on_host=not backend.emulated).without_graph(once)
+
+
+def _weights(live: LiveTask, reading: _Reading) -> Iterator[Check]:
+    """The same batch through a trial's model, with equal weights."""
+    live.model.float().load_state_dict(reading.state)
+    theirs, forward = reading.terms, partial(live.forward, mode=FP32)
+    ours, again = (_terms(forward, reading.batch, live.attributes, reading.attributes, live.backend) for _ in range(2))
     if any(abs(again.get(name, math.inf) - term) > EXACT * abs(term) for name, term in ours.items()):
         yield not_made("loss weights", "the same batch gives other losses each time")
         return

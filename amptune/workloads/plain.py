@@ -47,7 +47,10 @@ class TorchWorkload(Workload):
         return task
 
     def train_emitted(self, winner: Settings, folder: Path, steps: int, backend: Backend) -> Trained:
-        """The textbook AMP loop, with the settings of stable.yaml and the allowlist from its file."""
+        """The textbook AMP loop, with the settings of stable.yaml and the allowlist from its file.
+
+        It takes each GPU's batch in turn.
+        """
         task, mode = self.build(winner), winner.mode
         model = apply(task.model.to(self.device).train(), folder / ALLOWLIST_FILE)
         if mode.half_weights:
@@ -62,17 +65,17 @@ class TorchWorkload(Workload):
 
         size = steps * task.accumulate * winner.batch_size
         sampler = RandomSampler(task.dataset, replacement=True, num_samples=size)
-        batches = list(DataLoader(task.dataset, winner.batch_size, sampler=sampler, collate_fn=task.collate))
-        first, losses = copy.deepcopy(batches[0]), []
-        for at in range(0, len(batches), task.accumulate):
+        batches = list(DataLoader(task.dataset, winner.batch_per_gpu, sampler=sampler, collate_fn=task.collate))
+        first, losses, turns = copy.deepcopy(batches[0]), [], task.accumulate * winner.gpus
+        for at in range(0, len(batches), turns):
             optimizer.zero_grad()
             means: dict[str, float] = defaultdict(float)
-            for batch in batches[at : at + task.accumulate]:
+            for batch in batches[at : at + turns]:
                 with backend.autocast(mode):
                     terms = summed(batch)
-                scaler.scale(sum(terms.values()) / task.accumulate).backward()
+                scaler.scale(sum(terms.values()) / turns).backward()
                 for name, term in terms.items():
-                    means[name] += term.item() / task.accumulate
+                    means[name] += term.item() / turns
             scaler.unscale_(optimizer)
             task.clip_gradients()
             scaler.step(optimizer)

@@ -114,6 +114,12 @@ class Tracer(OperatorMode):
             self._writers[_storage(table)] = op = Op("buffer", NOWHERE, False, table.dtype, table.shape, [], table=name)
             op.low, op.high = extent(table.nan_to_num(0.0, 0.0, 0.0))
 
+    def note_moved(self, tensor: torch.Tensor, writer: Op | None) -> None:
+        """What `writer` wrote is now at this tensor's address."""
+        self._writers.pop(_storage(tensor), None)
+        if writer is not None:
+            self._writers[_storage(tensor)] = writer
+
     def writer(self, tensor: torch.Tensor) -> Op | None:
         return self._writers.get(_storage(tensor))
 
