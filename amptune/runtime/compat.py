@@ -77,7 +77,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def is_sole_owner(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor uses this memory any more."""
+    """Whether no tensor uses this memory any more. The oldest torch can tell only in its CUDA builds."""
     return torch._C._storage_Use_Count(storage._cdata) == 1
 
 
