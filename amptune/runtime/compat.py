@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
 
 __all__ = ["HALF", "OperatorMode", "no_dispatch"]
 
@@ -52,6 +53,24 @@ def set_autocast_everywhere(enabled: bool, dtype: torch.dtype) -> None:
 
 def in_backward() -> bool:
     return torch._C._current_autograd_node() is not None  # type: ignore[attr-defined]
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes in order."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def nodes_since(first: int, result: Any) -> set[Any]:
+    """The autograd nodes behind the tensors in `result` that this thread has made, from the number `first` on."""
+    numbers, found = range(first, next_node_number()), set()
+    waiting: list[Any] = [leaf.grad_fn for leaf in tree_flatten(result)[0] if isinstance(leaf, torch.Tensor)]
+    while waiting:
+        node = waiting.pop()
+        # On torch 2.1 the node of a custom function may have no number to show.
+        if node is not None and node not in found and getattr(node, "_sequence_nr", lambda: first)() in numbers:
+            found.add(node)
+            waiting += (parent for parent, _ in node.next_functions)
+    return found
 
 
 def is_compiling() -> bool:

@@ -26,8 +26,7 @@ def has_half_weights(model: nn.Module) -> bool:
 @contextmanager
 def widened(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Gradients flow back through the copies, and what is written to a buffer is kept."""
-    homes: list[dict[str, Any]] = [home for module in modules for home in (module._parameters, module._buffers)]
-    present = ((home, name, own) for home in homes for name, own in home.items() if own is not None)
+    present = (entry for module in modules for entry in _own_tensors(module))
     swaps: list[Any] = [(home, name, own, own.float()) for home, name, own in present if own.dtype in HALF]
     for home, name, _, copy in swaps:
         home[name] = copy
@@ -41,6 +40,14 @@ def widened(modules: Iterable[nn.Module]) -> Iterator[None]:
                     own.data.copy_(copy.detach())  # BatchNorm leaves the version as it is
 
 
+def _own_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    """Each parameter and buffer, after the dict that holds it and its name there."""
+    for home in (module._parameters, module._buffers):
+        yield from ((home, name, own) for name, own in home.items() if own is not None)
+    attributes = vars(module)  # where a DataParallel replica keeps its weights
+    yield from ((attributes, name, attributes[name]) for name in attributes.get("_former_parameters", ()))
+
+
 def cast_inputs(model: nn.Module, wanted: bool, skip: Iterable[nn.Module] = ()) -> None:
     """Add or take away the hooks. `skip` are regions themselves, whose inputs must not be rounded."""
     regions = set(skip)
@@ -52,7 +59,9 @@ def cast_inputs(model: nn.Module, wanted: bool, skip: Iterable[nn.Module] = ()) 
 
 
 def _meet_weights(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    weight = next(module.parameters())
+    weight = next(module.parameters(), None)
+    if weight is None:  # a DataParallel replica
+        weight = next(own for inner in module.modules() for own in vars(inner)["_former_parameters"].values())
     if weight.dtype not in HALF or autocast_enabled("cpu" if weight.is_cpu else "cuda"):
         return None
 

@@ -1,11 +1,11 @@
-"""fp32 regions: autocast off, inputs upcast, results left in fp32."""
+"""fp32 regions: autocast and TF32 off, inputs upcast, results left in fp32."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -15,13 +15,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from amptune.errors import AmptuneError, suggest
 from amptune.formats import allowlist as allowlist_file
 from amptune.formats.allowlist import Region
-from amptune.runtime import compat, functions, half_weights
+from amptune.runtime import compat, functions, half_weights, tf32
 from amptune.runtime.upcast import Upcast
 
 Model = TypeVar("Model", bound=nn.Module)
 Entries = str | os.PathLike[str] | Iterable[Region | Mapping[str, Any]]
 
 _APPLIED = "_amptune_regions"
+_REPLICATE = "_replicate_for_data_parallel"
 _fired: set[Region] = set()
 _thread = threading.local()  # .resume: the autocasts that a body-only region hands on to its modules
 
@@ -57,6 +58,7 @@ def remove(model: nn.Module) -> None:
                 functions.restore(target)
             elif isinstance(forward := vars(target).get("forward"), _Fp32Forward):
                 del target.forward
+                vars(target).pop(_REPLICATE, None)
                 if forward.inner is not None:
                     target.forward = forward.inner
     half_weights.cast_inputs(root, wanted=False)
@@ -171,8 +173,12 @@ class _Fp32Call:
                 with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
                     return function(*args, **kwargs)
             _fired.update(self.regions)
+            first_node = None if self.body_only or not torch.cuda.is_initialized() else compat.next_node_number()
             with _autocast_off(self.body_only):
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            if first_node is not None:
+                tf32.hold_off_in_backward(compat.nodes_since(first_node, result))
+            return result
         finally:
             upcast.undo()
 
@@ -184,6 +190,9 @@ def _autocast_off(body_only: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for device, _ in active:
             stack.enter_context(torch.autocast(device, enabled=False))
+        # Without autocast, TF32 is all the speed that the modules under a body-only region have.
+        if (active or not body_only) and not compat.is_compiling():
+            stack.enter_context(tf32.held_off())
         if body_only and active:
             stack.enter_context(_modules_resume_autocast())
         _thread.resume = (active or outer) if body_only else ()
@@ -226,6 +235,22 @@ class _Fp32Forward:
         self.owner = owner
         self.inner = vars(owner).get("forward")
         self.call = _Fp32Call(region)
+        vars(owner)[_REPLICATE] = self.replicate
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self.owner)[_REPLICATE] = self.replicate  # which the first release's pickles lack
+
+    def replicate(self) -> nn.Module:
+        """DataParallel copies a module's attributes to each replica, whose `forward` must hold the replica."""
+        replica = getattr(type(self.owner), _REPLICATE)(self.owner)
+        own = object.__new__(type(self))
+        own.__setstate__({**vars(self), "owner": replica})
+        if isinstance(self.inner, MethodType) and self.inner.__self__ is self.owner:
+            own.inner = MethodType(self.inner.__func__, replica)
+        if replica.forward is self:
+            replica.forward = own
+        return replica
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -233,10 +258,17 @@ class _Fp32Forward:
         return self.inner or type(self.owner).forward.__get__(self.owner)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.call.widens_weights and self.inner is not None:  # which need not be bound to its owner
+        if self.inner is None:
+            return self.call(_class_forward, self.owner, *args, **kwargs)
+        if self.call.widens_weights:  # `inner` need not be bound to its owner
             with half_weights.widened(self.owner.modules()):
                 return self.call(self.inner, *args, **kwargs)
-        return self.call(self.__wrapped__, *args, **kwargs)
+        return self.call(self.inner, *args, **kwargs)
+
+
+def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """After a graph break `torch.compile` looks a bound method up again by name, and would find the region."""
+    return type(module).forward(module, *args, **kwargs)
 
 
 class _Applied:

@@ -2,6 +2,7 @@ import copy
 import inspect
 import os
 import pickle
+import threading
 from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 import amptune
-from amptune.runtime import regions
+from amptune.runtime import regions, tf32
 from tests.conftest import python
 from tests.core.test_emulation import running
 
@@ -207,3 +208,82 @@ def test_regions_work_on_half_weights(entry, cast_first):
         regions.remove(original)
     assert seen == [torch.float32] * 3
     assert not original.last._forward_pre_hooks
+
+
+def tf32_flags():
+    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+
+class Watched(nn.Conv1d):
+    def forward(self, x):
+        out = super().forward(x)
+        self.seen, self.node = [tf32_flags()], out.grad_fn
+        return {"out": out.relu()}
+
+
+def test_tf32_is_off_inside_a_region_in_both_passes(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # without CUDA the backward pass is left alone
+    model = amptune.apply(nn.Sequential(*(Watched(2, 2, 1) for _ in range(3))), [{"module": "1"}])
+    with tf32.tf32(True):
+        x = X[None]
+        for layer in model:
+            x = layer(x)["out"]
+            layer.node.register_prehook(lambda gradients, seen=layer.seen: seen.append(tf32_flags()))
+        x.sum().backward()
+        assert [layer.seen for layer in model] == [[(on, on)] * 2 for on in (True, False, True)]
+        with pytest.raises(RuntimeError):
+            model[1](torch.ones(1, 3, 3))
+        assert tf32_flags() == (True, True)
+
+
+def test_tf32_stays_off_until_the_last_thread_leaves_its_region():
+    first_in, second_in, seen = threading.Event(), threading.Event(), []
+
+    class Waits(nn.Module):
+        def forward(self, reached, wait):
+            reached.set()
+            wait()
+            seen.append(tf32_flags())
+
+    model = amptune.apply(nn.Sequential(Waits()), [{"module": "0"}])
+    with tf32.tf32(True):
+        (first := threading.Thread(target=model[0], args=(first_in, second_in.wait))).start()
+        first_in.wait()
+        model[0](second_in, first.join)
+        assert seen == [(False, False)] * 2 and tf32_flags() == (True, True)
+
+
+def test_a_region_compiles_whole_and_survives_a_graph_break():
+    code = """
+import torch, amptune
+class Breaks(torch.nn.Linear):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x)
+for layer in (torch.nn.Linear, Breaks):
+    net = amptune.apply(torch.nn.Sequential(torch.nn.Linear(4, 4), layer(4, 4)), [{"module": "1"}])
+    run = torch.compile(net, backend="eager", fullgraph=layer is not Breaks and torch.__version__ >= "2.10")
+    with torch.autocast("cpu"):
+        print(run(torch.ones(2, 4)).dtype, torch.backends.cudnn.allow_tf32)
+"""
+    assert python(code).split() == ["torch.float32", "True"] * 2
+
+
+def replica_of(model, monkeypatch):
+    """By DataParallel's own code, with zeros in place of the weights that it would send to another card."""
+    replication = inspect.getmodule(nn.parallel.replicate)
+    monkeypatch.setattr(replication, "_broadcast_coalesced_reshape", lambda sent, *_, **__: [[t * 0 for t in sent]])
+    return nn.parallel.replicate(model, [0])[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_data_parallel_replica_runs_its_own_weights(net, dtype, duplicate, monkeypatch):
+    model = duplicate(amptune.apply(net.to(dtype), [{"module": "blocks.*.1"}]))
+    out = replica_of(model, monkeypatch)(X.to(dtype))
+    assert out.dtype == torch.float32 and not out.any() and model(X.to(dtype)).any()
+
+
+def test_a_model_pickled_without_the_replica_hook_gains_it(net, monkeypatch):
+    del amptune.apply(net, [{"module": "blocks.1.1"}]).blocks[1][1]._replicate_for_data_parallel
+    assert not replica_of(pickle.loads(pickle.dumps(net)), monkeypatch)(X).any()
