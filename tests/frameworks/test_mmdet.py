@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 import yaml
+from mmdet.models.losses import FocalLoss
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 
@@ -14,7 +15,7 @@ from amptune.emulation.backend import Backend
 from amptune.formats.modes import MODES
 from amptune.runtime import regions
 from amptune.runtime.state import seeded
-from amptune.workloads.mmdet import runner, task
+from amptune.workloads.mmdet import kernels, runner, task
 from tests.conftest import cli
 from tests.contract import WorkloadContract
 from tests.frameworks import coco, shrunk
@@ -94,6 +95,39 @@ def test_bf16_is_not_called_stable_where_only_the_cpu_has_a_kernel(tmp_path, lau
     )
     result = amptune.diagnose(spec, launcher=launcher)
     assert result.status == "unstable" and "CUDA kernel for the focal loss" in result.findings[0].message
+
+
+def test_the_focal_loss_has_the_range_of_mmcvs_kernel():
+    backend, loss = Backend.detect(), FocalLoss()
+    kernels.refuse_as_cuda_does()
+    logits, labels = torch.linspace(-9, 6, 24).view(8, 3).requires_grad_(), torch.arange(8) % 4
+    by_labels, by_one_hot = loss(logits, labels), loss(logits, torch.eye(4)[labels, :3])  # the latter takes no kernel
+    torch.testing.assert_close(by_labels, by_one_hot)
+    torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in (by_labels, by_one_hot)))
+    with backend.arithmetic(MODES["fp16"]), backend.autocast(MODES["fp16"]):
+        for label in (0, 1):
+            values = [loss(torch.tensor([[x]]).half(), torch.tensor([label])) for x in (-17.5, -17.2, 8.2, 8.4)]
+            assert [bool(value.isfinite()) for value in values] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(("name", "layer", "logit"), [("retinanet", "retina_cls", -18), ("fcos", "conv_cls", 9)])
+def test_confident_logits_need_the_focal_loss_in_fp32(tmp_path, launcher, name, layer, logit):
+    file = config(name, tmp_path)
+    init_default_scope("mmdet")
+    with seeded(0):
+        model = task.build_model(Config.fromfile(str(file)))
+        model.init_weights()
+    getattr(model.bbox_head, layer).bias.data[0] = logit
+    torch.save(model.state_dict(), tmp_path / "confident.pth")
+    spec = shrunk.write_spec(
+        file,
+        workload={"checkpoint": "confident.pth"},
+        base={"precision": "fp16", "lr": 1e-4},
+        budget={"steps": 1, "scan_seconds": 0.1},
+    )
+    result = amptune.search(spec, tmp_path / "study", launcher=launcher)
+    assert (result.status, [region.target for region in result.config.fp32]) == ("stable", ["bbox_head.loss_cls"])
+    assert result.findings[0].file.endswith("focal_loss.py") and "log is handed a 0" in result.findings[0].message
 
 
 @pytest.mark.parametrize("stem", ["lazy_style", "lazy-style"])
