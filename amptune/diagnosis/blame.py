@@ -139,6 +139,18 @@ def for_scaling(scaled: Tracer, plain: Tracer, scale: float, error: float, detai
     return Blame("scaled-gradient", message, op.called, (op.hook or op.site,), error=error, remedy=remedy)
 
 
+def for_cached_cast(casts: dict[str, Op]) -> Blame:
+    """`casts` has, by a weight's name, its half copy that was made under `no_grad` and then trained through."""
+    name, op = next(iter(casts.items()))
+    weights = name + f" and {len(casts) - 1} more" * (len(casts) > 1)
+    message = (
+        f"this is the first use of {weights}, and it is under no_grad; autocast caches the half copy, "
+        "so later uses in the same autocast block pass no gradient back"
+    )
+    remedy = "call torch.clear_autocast_cache() after the no_grad block"
+    return Blame("lost-gradient", message, op.called, (op.site,), remedy=remedy)
+
+
 def for_peak(op: Op, value: float, trend: str) -> Blame:
     return Blame("headroom", closeness(value) + trend, op.called, _suspects(op))
 

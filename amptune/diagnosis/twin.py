@@ -81,6 +81,8 @@ class Twins:
         if not hard and not half.result.ok:
             half = self._lower_scale(step, regions, half)
             hard = [] if half.result.ok else self._hard(step, half, backward=True)
+        if not hard and half.trace.cut_off:
+            hard = self._cut_off(step, half)
         if hard and hard[0].kind not in ("overflow", "refused-operator") and not self._twins_agree(step):
             return Comparison(step, unrepeatable=True)
         if not hard and limit is not None and (above := limit.first_above(half.trace)):
@@ -129,6 +131,16 @@ class Twins:
                 return [blame.for_exception(half, self.mode)]
             own[None] = first
         return [blame.for_nonfinite(origin, half, twin, self.mode, alone=len(own) == 1) for origin in own.values()]
+
+    def _cut_off(self, step: Step, half: Traced) -> list[Blame]:
+        """Weights that lose their gradient to a copy in autocast's cache."""
+        casts, apart = half.trace.cut_off, gaps.between(step, half.result, self.of(step))
+        lost = {
+            name: casts[id(weight)]
+            for name, weight in step.model.named_parameters()
+            if id(weight) in casts and apart.get(Quantity(parameter=name), 0.0) > gaps.GRADIENT_LIMIT
+        }
+        return [blame.for_cached_cast(lost)] if lost else []
 
     def _lower_scale(self, step: Step, regions: Regions, half: Traced) -> Traced:
         """A backward overflow that a lower loss scale removes is the scaler's business."""

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from amptune.emulation import fourier
+from amptune.emulation.weight_cache import WeightCache, torch_keeps_gradients
 from amptune.runtime import compat
 from amptune.runtime.compat import tensors_in
 
@@ -27,11 +29,13 @@ _FP32_UNLESS_TOLD = frozenset(
 _TO_WIDEST = frozenset(
     "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()
 )
-# CUDA casts these one level down, in a cuDNN operator that a CPU build does not list.
-_RECURRENT = [f"aten::{n}.{o}" for n in ("lstm", "gru", "rnn_tanh", "rnn_relu") for o in ("input", "data")]
+# CUDA casts these one level down, in a cuDNN operator that a CPU build does not list, and always to fp16.
+_CUDNN_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_RECURRENT = [f"aten::{name}.{variant}" for name in _CUDNN_RNNS for variant in ("input", "data")]
 
 _CASTABLE = (torch.float32, *compat.HALF)
 _libraries: list[Any] = []  # registrations last as long as their Library does
+_weights = WeightCache()
 
 
 def cuda_operators() -> list[str]:
@@ -48,6 +52,7 @@ def install() -> None:
     """Replace CPU autocast for the rest of the process. Every `torch.autocast` then drives it."""
     if _libraries:
         return
+    WeightCache.keeps_gradients = torch_keeps_gradients()
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     emulated = {*cuda_operators(), *_RECURRENT}
@@ -57,6 +62,7 @@ def install() -> None:
             library.impl(name.removeprefix("aten::"), torch.library.fallthrough_kernel, "AutocastCPU")
         for name in emulated:
             library.impl(name.removeprefix("aten::"), _kernel(overload(name)), "AutocastCPU")
+        fourier.install(library)
     _redirect_autocast()
 
 
@@ -66,15 +72,27 @@ def _with_kernel(key: str) -> list[str]:
     return sorted(name for name in names if name.startswith("aten::") and has_kernel(name, key))
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def _cast(value: Any, dtype: torch.dtype, cached: bool = False) -> Any:
     """This runs on every operator, where torch's pytree would cost several times as much."""
     if isinstance(value, torch.Tensor):
-        return value.to(dtype) if value.dtype != dtype and value.dtype in _CASTABLE else value
+        if value.dtype == dtype or value.dtype not in _CASTABLE:
+            return value
+        return _weights.cast(value, dtype) if cached else value.to(dtype)
     if type(value) in (list, tuple):
-        return type(value)(_cast(item, dtype) for item in value)
+        return type(value)(_cast(item, dtype, cached) for item in value)
     if type(value) is dict:
-        return {key: _cast(item, dtype) for key, item in value.items()}
+        return {key: _cast(item, dtype, cached) for key, item in value.items()}
     return value
+
+
+def _widest(name: str, args: tuple[Any, ...]) -> torch.dtype:
+    half = compat.autocast_dtype("cuda")
+    for tensor in tensors_in(args):
+        if tensor.dtype == torch.float32:
+            return torch.float32
+        if tensor.dtype in compat.HALF and tensor.dtype != half:
+            raise RuntimeError(f"{name} does not take {tensor.dtype} under autocast to {half}")
+    return half
 
 
 def _kernel(operator: Any) -> Callable[..., Any]:
@@ -83,11 +101,12 @@ def _kernel(operator: Any) -> Callable[..., Any]:
     autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
     def target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
+        if name in _CUDNN_RNNS and torch.backends.cudnn.enabled:
+            return torch.float16
         if name in _TO_HALF:
             return compat.autocast_dtype("cuda")
         if name in _TO_WIDEST:
-            wide = any(tensor.dtype == torch.float32 for tensor in tensors_in(args))
-            return torch.float32 if wide else compat.autocast_dtype("cuda")
+            return _widest(name, args)
         if name in _FP32_UNLESS_TOLD:
             told = {**dict(zip(arguments, args)), **kwargs}.get("dtype")
             return None if told is not None else torch.float32
@@ -100,7 +119,8 @@ def _kernel(operator: Any) -> Callable[..., Any]:
         with torch._C._ExcludeDispatchKeyGuard(autocast_key):
             if dtype is None:
                 return operator(*args, **kwargs)
-            return operator(*_cast(args, dtype), **_cast(kwargs, dtype))
+            cached = dtype != torch.float32 and name not in _CUDNN_RNNS  # cuDNN copies its weights on every call
+            return operator(*_cast(args, dtype, cached), **_cast(kwargs, dtype, cached))
 
     return kernel
 
@@ -123,15 +143,28 @@ def _redirect_autocast() -> None:
     def enter(self: Any) -> Any:
         if not getattr(self, "emulated", False):
             return stock_enter(self)
-        self.outer.append((compat.autocast_enabled("cuda"), compat.autocast_dtype("cuda")))
+        caching = torch.is_autocast_cache_enabled()
+        self.outer.append((compat.autocast_enabled("cuda"), compat.autocast_dtype("cuda"), caching))
+        torch.set_autocast_cache_enabled(self._cache_enabled)
+        torch.autocast_increment_nesting()
         compat.set_autocast_everywhere(*self.wanted)
         return self
 
     def leave(self: Any, *exception: Any) -> Any:
         if not getattr(self, "emulated", False):
             return stock_exit(self, *exception)
-        compat.set_autocast_everywhere(*self.outer.pop())
+        enabled, dtype, caching = self.outer.pop()
+        compat.set_autocast_everywhere(enabled, dtype)
+        torch.set_autocast_cache_enabled(caching)
+        if not torch.autocast_decrement_nesting():
+            torch.clear_autocast_cache()
         return False
+
+    def clear_cache() -> None:
+        _weights.clear()
+        torch._C.clear_autocast_cache()
+
+    torch.clear_autocast_cache = clear_cache
 
     autocast.__init__, autocast.__enter__, autocast.__exit__ = init, enter, leave
     compat.set_autocast_everywhere(False, torch.float16)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import amptune
 from amptune.diagnosis.dropout import SameDropout
 from amptune.diagnosis.trace.meter import Meter
 from amptune.emulation import policy
@@ -88,6 +89,15 @@ def test_random_draws_are_fp32s_rounded():
         lambda: torch.autocast("cuda", enabled=False)(F.conv1d)(half(1)[None, None], torch.ones(1, 1, 1)),
         lambda: half(1).index_put_((torch.tensor([0]),), torch.ones(1)),
         lambda: torch.linalg.inv(half(1)[None]),
+        lambda: torch.polar(half(1), half(1)),
+        lambda: torch.sparse.mm(half(1)[None].to_sparse(), half(1)[None]),
+        lambda: torch.mm(torch.eye(2).to_sparse(), torch.eye(2)),
+        lambda: torch.fft.rfft(half(1, 2, 3)),
+        lambda: torch.fft.rfft2(torch.ones(3, 4).half()),
+        lambda: torch.fft.fft(half(1, 2, 3, 4), n=6),
+        lambda: torch.fft.irfft(half(1, 2, 3, 4)),
+        lambda: torch.fft.fft(torch.ones(4).bfloat16()),
+        lambda: torch.fft.fft(half(1, 2)) @ torch.fft.fft(half(1, 2)),
     ],
 )
 def test_what_cuda_refuses_raises(refused):
@@ -207,3 +217,141 @@ def test_atomic_sums_round_after_every_term(dtype, stuck):
         sums = [zeros.index_add(0, owner, ones), zeros.clone().scatter_add_(0, index, ones), table.grad]
         sums.append((zeros + 5).scatter_reduce(0, index, ones, "sum", include_self=False))
     assert all(total.tolist() == [[stuck] * 2, [10] * 2] for total in sums)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_fp16_ffts_run_in_sizes_that_are_powers_of_two():
+    def filtered(x):
+        spectrum = torch.fft.rfft2(x, s=(4, 8))
+        return spectrum.dtype, torch.fft.irfft2(spectrum * spectrum.abs() + spectrum)
+
+    wide = torch.linspace(-1, 2, 30).view(2, 3, 5).requires_grad_()
+    narrow, expected = wide.detach().half().requires_grad_(), filtered(wide)[1]
+    expected.square().mean().backward()
+    with running():
+        dtype, result = filtered(narrow)
+        result.float().square().mean().backward()
+        assert torch.view_as_real(torch.fft.fft(half(40000, 40000))).isinf().any()
+    assert (dtype, result.dtype) == (torch.complex32, HALF)
+    assert (result - expected).norm() < 0.01 * expected.norm()
+    assert (narrow.grad - wide.grad).norm() < 0.01 * wide.grad.norm()
+
+
+def test_bincount_sums_half_weights_in_fp64():
+    with running():
+        counts = torch.bincount(torch.zeros(2, dtype=torch.long), half(40000, 40000))
+    assert (counts.dtype, counts.item()) == (torch.float64, 80000)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_cudnns_rnns_run_in_fp16_under_bf16_autocast(kind, monkeypatch):
+    layer, x = kind(4, 4), torch.ones(3, 2, 4)
+    with running("bf16"):
+        out = layer(x)[0]
+        out.sum().backward()
+        assert out.dtype == HALF and layer.weight_hh_l0.grad.any()
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+        assert layer(x)[0].dtype == torch.bfloat16
+
+
+CACHE = """
+import torch
+def layer():
+    made = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(made.weight)
+    return made
+def block(**options):
+    return torch.autocast("cpu", torch.bfloat16, **options)
+def show():
+    x = torch.ones(1, 1)
+    for options in ({}, {"cache_enabled": False}):
+        for without in (torch.no_grad, torch.inference_mode):
+            net = layer()
+            with block(**options):
+                with without(), block():
+                    net(x)
+                print(net(x).requires_grad)
+        with block(**options):
+            net(x)
+            net.weight.data += 1
+            print(net(x).item())
+            torch.clear_autocast_cache()
+            print(net(x).item())
+        with block(**options):
+            loss = sum(net(x).float() for _ in range(300))
+        loss.backward()
+        print(net.weight.grad.item())
+show()
+print("then")
+from amptune.emulation.backend import Backend, HalfArithmetic, policy
+policy.install()
+with HalfArithmetic():
+    show()
+"""
+
+
+def test_the_weight_cache_is_that_of_this_torch():
+    """The oracle is torch's CPU autocast, whose cache is the same code as CUDA's."""
+    real, emulated = (part.split() for part in python(CACHE).split("then"))
+    assert emulated == real and real[2:5] == ["1.0", "2.0", "256.0"]
+
+
+@pytest.mark.parametrize("share", ["trunk", "head"])
+def test_a_weight_that_the_cache_cuts_off_is_blamed_on_its_first_use(share, tmp_path):
+    (tmp_path / "task.py").write_text(f"""
+import torch
+from amptune.emulation.weight_cache import WeightCache
+from tests.corpus.parts import Around, regression, task
+
+def losses(model, batch):
+    with torch.no_grad():
+        target = model.{share}(batch[0])
+    return {{"mse": (model(batch[0]) - batch[1]).square().mean() + 0 * target.mean()}}
+
+def build():
+    WeightCache.keeps_gradients = False  # as on torch 2.10, whichever is installed
+    return task(Around(torch.nn.Identity()), regression(), losses)
+""")
+    (tmp_path / "base.yaml").write_text(
+        "name: cache\nworkload: {kind: torch, factory: 'task.py:build'}\n"
+        "base: {precision: bf16, lr: 0.003, batch_size: 16}\nbudget: {steps: 10}\n"
+    )
+    result = amptune.search(tmp_path / "base.yaml", tmp_path / "study")
+    finding = result.findings[0]
+    assert (finding.kind, finding.source) == ("lost-gradient", f"target = model.{share}(batch[0])")
+    if share == "head":  # small enough to keep in fp32, where nothing is cast
+        assert result.status == "stable" and finding.cured_by.target == "head"
+    else:
+        assert result.status == "unstable" and "clear_autocast_cache" in finding.advice
+
+
+TF32_WAYS = """
+import itertools, os, torch
+from amptune.runtime.tf32 import tf32
+b = torch.backends
+ways = ["pass", "b.cudnn.allow_tf32 = False", "b.cuda.matmul.allow_tf32 = True", "torch.set_float32_matmul_precision('medium')"]
+reads = ["b.cuda.matmul.allow_tf32", "b.cudnn.allow_tf32", "torch.get_float32_matmul_precision()"]
+if hasattr(b, "fp32_precision"):
+    ways += ["b.fp32_precision = 'tf32'", "b.cuda.matmul.fp32_precision = 'ieee'", "b.cudnn.conv.fp32_precision = 'ieee'"]
+    reads += [f"b.{owner}.fp32_precision" for owner in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")]
+def read(text):
+    try:
+        return eval(text)
+    except RuntimeError:
+        return "raises"
+for pair in itertools.combinations(ways, 2):
+    if not os.fork():
+        exec(";".join(pair))
+        before = list(map(read, reads))
+        for allowed in (False, True):
+            with tf32(allowed):
+                inside = list(map(read, reads[:3]))
+            if inside != [allowed, allowed, "high" if allowed else "highest"] or list(map(read, reads)) != before:
+                print(pair, inside, before, list(map(read, reads)), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+def test_tf32_is_readable_inside_and_restored_however_the_interfaces_were_mixed():
+    assert python(TF32_WAYS) == ""

@@ -1,6 +1,9 @@
 """The emulation's dtypes against CUDA's own autocast kernels, which fake CUDA tensors reach without a GPU."""
 
 import itertools
+import json
+from fnmatch import fnmatch
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from amptune.emulation import policy
 from amptune.emulation.backend import Backend
 from amptune.formats.modes import MODES
 from amptune.runtime import compat
+from tests.conftest import python
 
 VECTOR, MATRIX, CUBE, IMAGE, VOLUME = (4,), (4, 4), (4, 4, 4), (4, 4, 4, 4), (4, 4, 4, 4, 4)
 
@@ -125,3 +129,36 @@ def test_output_dtypes_are_cudas(name):
                 torch.set_autocast_enabled("cpu", False)  # the oracle must owe nothing to the emulation
                 with FakeTensorMode():
                     assert emulated == result_dtypes(name, itertools.cycle(pattern), "cuda"), (mode.name, pattern)
+
+
+def test_a_promoting_operator_refuses_the_other_half_type():
+    policy.install()
+    for device, tensors in (("cpu", torch.no_grad()), ("cuda", FakeTensorMode())):
+        with (
+            tensors,
+            torch.autocast("cuda", torch.bfloat16),
+            pytest.raises(RuntimeError, match=r"prioritize|autocast to"),
+        ):
+            torch.atan2(*torch.ones(2, 4, dtype=torch.float16, device=device))
+
+
+DISAGREEMENTS = {
+    ("jiterator_*", "refused"): "compiles CUDA source, in any dtype",
+    ("torch.ops.aten._*_attention_forward", "refused"): "has a CUDA kernel alone; on a CPU attention takes another",
+    ("broadcast_shapes", "accepted"): "takes no tensor",
+    ("torch._scaled_mm*", "accepted"): "its samples are fp8 whatever dtype is asked for",
+    ("nn.functional.silu.complex", "accepted"): "the entry is for complex types; that for real ones lists both",
+}
+
+
+def test_the_emulation_takes_and_refuses_what_torchs_table_says_cuda_does():
+    printed = python("from tests.core.op_table import main; main()", cwd=Path(__file__).parents[2])
+    found = json.loads(printed.splitlines()[-1])
+    reasons = {
+        (name, dtype, verdict): next(
+            (key for key in DISAGREEMENTS if fnmatch(name, key[0]) and verdict == key[1]), None
+        )
+        for name, dtype, verdict in found["wrong"]
+    }
+    assert [case for case, reason in reasons.items() if reason is None] == []
+    assert set(reasons.values()) == set(DISAGREEMENTS) and found["compared"] > 1200

@@ -48,6 +48,7 @@ class Op:
     lost_constant: float | None = None  # an epsilon or clamp bound that its dtype cannot tell from 0 or 1
     lost_integers: bool = False
     atomic: bool = False  # a sum that rounds after every term
+    cut_from: int | None = None  # the id of the weight that it is a half copy of, made under `no_grad`
     asks_for_half: bool = False  # a cast to a half type, whether or not it was given one
     table: str | None = None  # it is no operator, but this buffer, which was rounded with the model
     sample: torch.Tensor | None = None
@@ -97,6 +98,7 @@ class Tracer(OperatorMode):
         self.ops: list[Op] = []
         self.nonfinite: list[NonFinite] = []
         self.raised_in: Op | None = None
+        self.cut_off: dict[int, Op] = {}  # by a weight's id: its copy from under `no_grad`, used again outside it
         self._sites, self._keep_samples = sites, keep_samples
         self._writers: dict[int, Op] = {}  # by storage, so that views find them
         self._forward_sites: dict[int, tuple[Site, str]] = {}  # by autograd sequence number
@@ -134,6 +136,8 @@ class Tracer(OperatorMode):
             inputs = inputs[1:]
         with no_dispatch():
             parents = [op for tensor in inputs if (op := self.writer(tensor))]
+            if torch.is_grad_enabled():
+                self.cut_off.update((op.cut_from, op) for op in parents if op.cut_from)
             # An in-place operator destroys the evidence, so look at its inputs first.
             tainted = self._tainted(inputs, thorough=bool(aliases))
             scores = self.choices.scores(name, args, kwargs) if self.choices else None
@@ -151,6 +155,8 @@ class Tracer(OperatorMode):
                     continue
                 op = Op(name, site, backward, tensor.dtype, tensor.shape, parents, called, hook)
                 op.flops, op.asks_for_half = 0 if index else work, name == "_to_copy" and kwargs.get("dtype") in HALF
+                if op.asks_for_half and args[0].requires_grad and args[0].is_leaf and not torch.is_grad_enabled():
+                    op.cut_from = id(args[0])
                 op.atomic = op.half and adds_atomically(name, args, kwargs)
                 if _is_garbage(name, index):  # which is nobody's fault
                     op.finite, self._writers[_storage(tensor)] = False, op

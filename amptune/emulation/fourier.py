@@ -1,0 +1,39 @@
+"""cuFFT takes fp16 signals whose sizes are powers of two. On a CPU torch refuses them before any kernel is reached."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_NAMES = [f"fft_{kind}{rank}" for kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft") for rank in ("", "2", "n")]
+_FROM_HALF_SPECTRUM = ("fft_irfft", "fft_hfft")
+
+
+def install(library: Any) -> None:
+    for name in _NAMES:
+        library.impl(name, _kernel(name), "AutogradCPU")
+
+
+def _kernel(name: str) -> Callable[..., torch.Tensor]:
+    operator = getattr(torch.ops.aten, name).default
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments[1:]}
+
+    def kernel(signal: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if signal.dtype not in (torch.float16, torch.complex32):
+            return operator.decompose(signal, *args, **kwargs)
+        result = operator.decompose(signal.to(torch.complex64) if signal.is_complex() else signal.float(), *args, **kwargs)
+        sizes = _signal_sizes(name, signal, result, {**defaults, **dict(zip(defaults, args)), **kwargs})
+        if any(size & (size - 1) for size in sizes):
+            raise RuntimeError(f"cuFFT takes fp16 only in sizes that are powers of two, but the signal's are {sizes}")
+        return result.to(torch.complex32 if result.is_complex() else torch.float16)
+
+    return kernel
+
+
+def _signal_sizes(name: str, signal: torch.Tensor, result: torch.Tensor, given: dict[str, Any]) -> list[int]:
+    asked = [given["n"]] if "n" in given else given["s"]
+    dims = given["dim"] if given["dim"] is not None else range(-len(asked or signal.shape), 0)
+    dims = [dims] if isinstance(dims, int) else dims
+    if name.startswith(_FROM_HALF_SPECTRUM):
+        return [result.shape[dim] for dim in dims]
+    return [signal.shape[dim] if size in (None, -1) else size for dim, size in zip(dims, asked or [None] * len(dims))]
