@@ -19,7 +19,7 @@ Status = Literal["stable", "unstable", "inconclusive"]
 BackendName = Literal["cuda", "emulated"]
 
 # Faults of half-precision arithmetic, which an fp32 region may cure.
-PRECISION_KINDS = frozenset({"overflow", "underflow", "lost-mantissa", "refused-operator", "headroom"})
+PRECISION_KINDS = frozenset({"overflow", "underflow", "lost-mantissa", "refused-operator", "lost-gradient", "headroom"})
 # Faults of the data or the code, which no precision and no rate will cure.
 WORKLOAD_KINDS = frozenset({"bad-sample", "singular-formula"})
 

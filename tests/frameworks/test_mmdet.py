@@ -125,9 +125,21 @@ def test_confident_logits_need_the_focal_loss_in_fp32(tmp_path, launcher, name, 
         base={"precision": "fp16", "lr": 1e-4},
         budget={"steps": 1, "scan_seconds": 0.1},
     )
-    result = amptune.search(spec, tmp_path / "study", launcher=launcher)
-    assert (result.status, [region.target for region in result.config.fp32]) == ("stable", ["bbox_head.loss_cls"])
-    assert result.findings[0].file.endswith("focal_loss.py") and "log is handed a 0" in result.findings[0].message
+    result = amptune.diagnose(spec, launcher=launcher)
+    finding = next(finding for finding in result.findings if finding.module == "bbox_head.loss_cls")
+    assert result.status == "unstable" and finding.file.endswith("focal_loss.py")
+    assert "log is handed a 0" in finding.message
+
+    backend, dataset = Backend.detect(), task.build_dataset(cfg := Config.fromfile(str(file)))
+    kernels.refuse_as_cuda_does()
+
+    def loss(mode):
+        with seeded(0), torch.no_grad(), backend.arithmetic(MODES[mode]), backend.autocast(MODES[mode]):
+            return task.summed_terms(model, task.build_collate(cfg)([dataset[0], dataset[1]]))["loss_cls"]
+
+    assert not loss("fp16").isfinite()
+    amptune.apply(model, [{"module": "bbox_head.loss_cls"}])
+    assert loss("fp16").item() == pytest.approx(loss("fp32").item(), rel=0.01)
 
 
 @pytest.mark.parametrize("stem", ["lazy_style", "lazy-style"])
