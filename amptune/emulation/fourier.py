@@ -21,7 +21,9 @@ def _kernel(name: str) -> Callable[..., torch.Tensor]:
     def kernel(signal: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if signal.dtype not in (torch.float16, torch.complex32):
             return operator.decompose(signal, *args, **kwargs)
-        result = operator.decompose(signal.to(torch.complex64) if signal.is_complex() else signal.float(), *args, **kwargs)
+        result = operator.decompose(
+            signal.to(torch.complex64) if signal.is_complex() else signal.float(), *args, **kwargs
+        )
         sizes = _signal_sizes(name, signal, result, {**defaults, **dict(zip(defaults, args)), **kwargs})
         if any(size & (size - 1) for size in sizes):
             raise RuntimeError(f"cuFFT takes fp16 only in sizes that are powers of two, but the signal's are {sizes}")
