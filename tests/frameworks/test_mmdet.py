@@ -117,6 +117,8 @@ def test_confident_logits_need_the_focal_loss_in_fp32(tmp_path, launcher, name, 
     with seeded(0):
         model = task.build_model(Config.fromfile(str(file)))
         model.init_weights()
+    for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.weight.data.clamp_(min=0.5)  # as after training: residual branches start at 0, right on a ReLU's edge
     getattr(model.bbox_head, layer).bias.data[0] = logit
     torch.save(model.state_dict(), tmp_path / "confident.pth")
     spec = shrunk.write_spec(
