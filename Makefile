@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-frameworks test-pretrained test-system test-gpu lint bench bench-gpu
+.PHONY: demo test test-frameworks test-standin test-pretrained test-system test-gpu lint bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/amptune search configs/shapes.yaml --jobs 2
@@ -18,6 +18,10 @@ test-frameworks: .envs/mmdet/ready .envs/detectron2/ready
 	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mmdet*.py tests/core/test_emulation.py tests/core/test_regions.py
 	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2*.py tests/core/test_emulation.py tests/core/test_regions.py
 
+# The CUDA branch, on a stand-in GPU. Needs g++.
+test-standin: .venv/ready
+	$(call PYTEST,$(BIN)) tests/standin
+
 test-pretrained: .venv/extras
 	$(call PYTEST,$(BIN)) tests/pretrained
 
@@ -26,6 +30,7 @@ test-system: .venv/extras
 	$(call PYTEST,$(BIN)) tests/system
 
 test-gpu: .venv/ready
+	$(BIN)/amptune selftest
 	$(BIN)/python -m pytest -q -rs tests/gpu
 
 lint: .venv/ready

@@ -149,6 +149,16 @@ def report(
             write_text(html, page(*studies))
 
 
+@app.command()
+def selftest() -> None:
+    """Run known faults on this machine's GPU and in the emulation, and print a summary for a bug report."""
+    from amptune.tuning.selftest import selftest as run
+
+    with _exit_statuses():
+        passed = run(lambda line: print(printable(line), flush=True))
+    raise typer.Exit(0 if passed else 1)
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -17,6 +17,7 @@ from amptune.diagnosis.generators import Generators
 from amptune.diagnosis.step import Regions, Replay, Samples, Step, StepResult
 from amptune.diagnosis.trace.sites import Sites
 from amptune.diagnosis.trace.tracer import Tracer
+from amptune.emulation.asserts import noting_failures
 from amptune.emulation.backend import Backend, half_dtype
 from amptune.emulation.widening import Widening
 from amptune.errors import AmptuneError
@@ -65,10 +66,12 @@ class LiveModel:
     def forward(self, batch: Any, mode: Mode, training: bool = True) -> Terms:
         """The unweighted loss terms. The caller holds `backend.arithmetic(mode)`."""
         self.passes, self.last_mode = self.passes + 1, mode
-        if mode.half_weights or not self.backend.emulated:
-            batch = place(batch, self.backend.device, half_dtype(mode if mode.half_weights else FP32))
-        with self.backend.autocast(mode):
+        batch = self.place(batch, half_dtype(mode if mode.half_weights else FP32))
+        with self.backend.autocast(mode), noting_failures():
             return self.losses(self.model, batch) if training else self.evaluate(batch)
+
+    def place(self, batch: Any, dtype: torch.dtype) -> Any:
+        return place(batch, self.backend.device, dtype)
 
     def evaluate(self, batch: Any) -> Terms:
         return self.losses(self.model, batch)

@@ -11,10 +11,12 @@ import torch
 
 from amptune.emulation import policy
 from amptune.emulation.arithmetic import HalfArithmetic
+from amptune.emulation.asserts import CheckedInputs
 from amptune.emulation.scaler import EmulatedScaler
 from amptune.emulation.widening import Widening
 from amptune.errors import AmptuneError
 from amptune.formats.modes import Mode
+from amptune.runtime.compat import is_device_failure, take_lengths_anywhere
 from amptune.runtime.tf32 import tf32
 
 
@@ -29,6 +31,8 @@ def has_gpu() -> bool:
 
     A process that has asked CUDA cannot use it after a fork, so a throwaway child does the asking.
     """
+    if os.environ.get("AMPTUNE_EMULATE") == "1":
+        return False
     if not (child := os.fork()):
         try:
             os._exit(int(torch.cuda.is_available()))
@@ -45,6 +49,7 @@ class Backend:
     device: torch.device
     widens: bool = True  # False for a workload that runs only with the half types that it asks for
     own_halves: bool = False  # the workload asks for half types even in fp32
+    careful: bool = False  # check indices and labels before a kernel can assert
 
     @classmethod
     def detect(cls, local_rank: int = 0) -> "Backend":
@@ -54,6 +59,7 @@ class Backend:
             return cls(torch.device("cpu"))
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
+        take_lengths_anywhere()
         return cls(device)
 
     @property
@@ -66,7 +72,7 @@ class Backend:
         own = HalfArithmetic() if self.emulated and (mode.half or self.own_halves) else None
         if mode.widens and self.widens:
             own = Widening()  # type: ignore[assignment]
-        with tf32(mode.tf32), own or nullcontext():
+        with tf32(mode.tf32), CheckedInputs() if self.careful else nullcontext(), own or nullcontext():
             yield own
 
     def autocast(self, mode: Mode) -> AbstractContextManager[Any]:
@@ -82,3 +88,13 @@ class Backend:
     def synchronize(self) -> None:
         if not self.emulated:
             torch.cuda.synchronize(self.device)
+
+    def failure(self) -> str | None:
+        """The error that every CUDA call now raises, if a kernel has asserted or made an illegal access."""
+        if self.emulated:
+            return None
+        try:
+            torch.ones(1, device=self.device).item()
+        except RuntimeError as error:
+            return str(error).partition("\n")[0] if is_device_failure(error) else None
+        return None

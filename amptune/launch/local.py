@@ -3,18 +3,19 @@
 import itertools
 import json
 import os
-import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import amptune
 from amptune.errors import AmptuneError
+from amptune.launch.gpus import GpuPool
+from amptune.launch.gpus import visible_gpus as visible_gpus
 from amptune.launch.protocol import Running
 from amptune.study.records import Machine
 from amptune.worker.jobs import WORKER_ENV
@@ -23,21 +24,25 @@ from amptune.worker.jobs import WORKER_ENV
 class LocalLauncher:
     """Forks jobs from a warm server. Each of `jobs` slots has its own GPUs, or its share of the cores."""
 
-    def __init__(self, jobs: int = 1) -> None:
+    def __init__(self, jobs: int = 1, env: Mapping[str, str] | None = None) -> None:
+        """`env` is added to the environment of every job."""
         if not hasattr(os, "fork"):
             raise AmptuneError("trials need fork(): run amptune on Linux or macOS, or under WSL")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         limit = os.environ.get("OMP_NUM_THREADS", "")
         self._threads = max(1, min(cores // jobs, int(limit) if limit.isdigit() else cores))
-        self._gpus: GpuPool | None = None
+        env = {**os.environ, **(env or {})}
+        self._gpus = GpuPool.of_free_cards() if env.get("CUDA_VISIBLE_DEVICES") != "" else None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        search_path = os.pathsep.join([*filter(None, sys.path), str(Path(amptune.__file__).parents[1])])
+        search_path = os.pathsep.join(
+            filter(None, [env.get("PYTHONPATH"), *sys.path, str(Path(amptune.__file__).parents[1])])
+        )
         self._server = subprocess.Popen(
             [sys.executable, "-m", "amptune.worker.server"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, **WORKER_ENV, "PYTHONPATH": search_path},
+            env={**env, **WORKER_ENV, "PYTHONPATH": search_path},
             start_new_session=True,  # Ctrl-C is for the coordinator, which then stops the rest
         )
         self._tickets = itertools.count()
@@ -48,9 +53,12 @@ class LocalLauncher:
 
     def adapt(self, machine: Machine, modules: Sequence[str]) -> Machine:
         self.send({"preload": list(modules)})
-        if machine.backend == "cuda":
-            self._gpus = GpuPool(visible_gpus(machine.max_ranks))
-        return machine
+        if machine.backend != "cuda":
+            self._gpus = None
+            return machine
+        # An inspection that was dealt one card counts only that one.
+        self._gpus = self._gpus or GpuPool.of_all(machine.max_ranks)
+        return machine.model_copy(update={"max_ranks": len(self._gpus.devices), "cards": self._gpus.description})
 
     @contextmanager
     def launch(self, folder: Path, ranks: int) -> Iterator[Running]:
@@ -118,28 +126,3 @@ class _Forked:
     def dump_stacks(self) -> None:
         for ticket in self._tickets:
             self._launcher.send({"ticket": ticket, "signal": signal.SIGUSR1})
-
-
-def visible_gpus(count: int) -> list[str]:
-    listed = [device.strip() for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.strip()]
-    return listed[:count] or [str(index) for index in range(count)]
-
-
-class GpuPool:
-    """Hands each job GPUs that no other has."""
-
-    def __init__(self, devices: Sequence[str]) -> None:
-        self._free: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._turn = threading.Lock()  # one job gathers at a time, so two cannot each hold half
-        for device in devices:
-            self._free.put(device)
-
-    @contextmanager
-    def take(self, count: int) -> Iterator[list[str]]:
-        with self._turn:
-            devices = [self._free.get() for _ in range(count)]
-        try:
-            yield devices
-        finally:
-            for device in devices:
-                self._free.put(device)

@@ -12,7 +12,8 @@ from amptune.errors import AmptuneError
 from amptune.launch.protocol import Launcher, Lost, Running
 from amptune.study import folder as study_folder
 from amptune.study.plan import Plan
-from amptune.study.records import Finding, StepLog, TrialRecord
+from amptune.study.records import Finding, TrialRecord
+from amptune.study.rising import growth
 from amptune.worker import jobs
 from amptune.worker.jobs import Job, Reply
 
@@ -22,7 +23,6 @@ UNKNOWN_HANG_SECONDS = 1800.0  # before anything is known of the workload's pace
 SLACK = 20.0  # times the seconds that inspection took to build the workload and step it
 GRACE_SECONDS = 1.0  # for the rank that caused a failure to report it, after one that only suffered it
 LOST_RETRIES = 3
-RISING = 5.0  # a crash after the loss or gradient has grown this much is the divergence's doing
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+) in (?P<function>\S+)')
@@ -39,6 +39,15 @@ class Supervisor:
         self.stopping = threading.Event()
 
     def run(self, job: Job, folder: Path, on_poll: Callable[[], None] = lambda: None) -> Reply:
+        first = self._run(job, folder, on_poll)
+        if not first.device_failed:
+            return first
+        (folder / study_folder.STEPS).unlink(missing_ok=True)
+        again = self._run(job.model_copy(update={"careful": True}), folder, on_poll)
+        vanished = again.record is not None and again.record.stable and not again.record.added
+        return first if vanished else again
+
+    def _run(self, job: Job, folder: Path, on_poll: Callable[[], None]) -> Reply:
         for _ in range(1 + LOST_RETRIES):
             _tidy(folder)
             study_folder.save(folder / jobs.JOB, job)
@@ -103,14 +112,16 @@ def _reply(folder: Path, rank: int) -> Reply | None:
 
 
 def _succeeded(reply: Reply | None) -> bool:
-    if reply is None or reply.error is not None:
+    if reply is None or reply.error is not None or reply.device_failed:
         return False
     return (reply.record is None or reply.record.stable) and all(check.passed for check in reply.checks)
 
 
 def _only_suffered(reply: Reply | None) -> bool:
     """A rank raises when a collective's partner disappears."""
-    return reply is not None and reply.record is not None and reply.record.outcome == "crash"
+    return (
+        reply is not None and reply.record is not None and reply.record.outcome == "crash" and not reply.device_failed
+    )
 
 
 def _joined(replies: list[Reply]) -> Reply:
@@ -139,8 +150,8 @@ def _died(job: Job, folder: Path, rank: int, status: int) -> Reply:
     steps = study_folder.read_steps(folder)
     who = f"rank {rank}" if job.ranks > 1 else "the trial's process"
     fields = {"step": len(steps), "rank": rank if job.ranks > 1 else None, **_place(folder, rank)}
-    if growth := _growth(steps):
-        message = f"at step {len(steps)}, with the learning rate at {steps[-1].lr:.3g}, {who} {how} after {growth}"
+    if risen := growth(steps):
+        message = f"at step {len(steps)}, with the learning rate at {steps[-1].lr:.3g}, {who} {how} after {risen}"
         finding = Finding(kind="divergence", message=message, advice="lower the learning rate", **fields)
         return Reply(record=job.plan.ended("diverged", finding, steps=len(steps)))
     if status == -signal.SIGKILL:
@@ -181,17 +192,3 @@ def _place(folder: Path, rank: int) -> dict:
         if not (ours or pythons or "torch" in path.parts or frame["file"].startswith("<")):
             return {"file": path.name, "line": int(frame["line"]), "function": frame["function"]}
     return {}
-
-
-def _growth(steps: list[StepLog]) -> str | None:
-    if not steps:
-        return None
-    first, last = steps[0], steps[-1]
-    for term, value in last.losses.items():
-        if value is None:
-            return f"{term} stopped being finite"
-        if abs(value) > RISING * max(abs(first.losses.get(term) or 0.0), 1.0):
-            return f"{term} rose from {first.losses.get(term) or 0:.3g} to {value:.3g}"
-    if first.grad_norm and (last.grad_norm or 0) > RISING**2 * first.grad_norm:
-        return f"the gradient norm rose from {first.grad_norm:.3g} to {last.grad_norm:.3g}"
-    return None

@@ -87,6 +87,19 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@functools.cache
+def take_lengths_anywhere() -> None:
+    """A trial moves a whole batch to the GPU, and cannot know that one tensor holds lengths, which must stay behind."""
+    functions: Any = torch._VF
+    pack = functions._pack_padded_sequence
+
+    def pack_with_host_lengths(padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+        data, batch_sizes = pack(padded, lengths.cpu(), batch_first)
+        return data, batch_sizes.cpu()
+
+    functions._pack_padded_sequence = pack_with_host_lengths
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
@@ -98,6 +111,18 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def is_sole_owner(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor uses this memory any more. The oldest torch can tell only in its CUDA builds."""
     return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def is_device_failure(error: BaseException | None) -> bool:
+    """A device-side assert or an illegal access. After one, every CUDA call in the process fails."""
+    signs = (
+        "device-side assert",
+        "illegal memory access",
+        "illegal instruction",
+        "misaligned address",
+        "launch failure",
+    )
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -21,9 +21,10 @@ from torch.nn.parameter import is_lazy
 from amptune.errors import AmptuneError
 from amptune.runtime import stepfile
 from amptune.runtime.backward import after_backward, total_size, update_listeners
-from amptune.runtime.compat import first_nonfinite, tensors_in
+from amptune.runtime.compat import first_nonfinite, is_device_failure, tensors_in
 from amptune.runtime.mappings import map_contents
 from amptune.runtime.regions import unwrap
+from amptune.runtime.rescue import Rescue
 from amptune.runtime.state import FiniteBuffers, ModuleState, RandomState
 from amptune.runtime.symptoms import Fault, ScaleHistory, Start, Weights, ZeroHistory
 
@@ -90,6 +91,7 @@ class Guard:
         self._mixed = False  # DDP may have averaged the gradients before they were seen
         self._update_due = False
         self._reported = False
+        self._rescue: Rescue | None = None  # on a GPU
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self._rank = dist.get_rank() if several else 0
         self._ranks = dist.new_group(backend="gloo") if several else None
@@ -114,10 +116,14 @@ class Guard:
         if self._attributes is None:
             self._attributes, self._buffers = ModuleState(self.model), FiniteBuffers(self.model)
             self._parameters = dict(self.model.named_parameters())
-        self._catch_up()
-        # The loss may pop from the batch, so its outermost containers are copied.
-        kept = map_contents(batch, _shallow) if isinstance(batch, Mapping) else _shallow(batch)
-        self._start = Start(self.steps, kept, self._attributes.capture(), RandomState.capture())
+            self._rescue = Rescue() if any(p.is_cuda for p in self._parameters.values()) else None
+        with self._minding_the_device():  # what fails here was launched by the step before
+            self._catch_up()
+            # The loss may pop from the batch, so its outermost containers are copied.
+            kept = map_contents(batch, _shallow) if isinstance(batch, Mapping) else _shallow(batch)
+            self._start = Start(self.steps, kept, self._attributes.capture(), RandomState.capture())
+            if self._rescue is not None:
+                self._rescue.keep(self._start, self._weights)
         self.steps += 1
 
     def check(self, losses: Any) -> Any:
@@ -127,7 +133,8 @@ class Guard:
             raise AmptuneError("call guard.check once inside `with guard.step(batch):`")
         named = losses if isinstance(losses, Mapping) else {"loss": losses}
         terms = {name: levels for name, term in named.items() if (levels := list(tensors_in([term])))}
-        fault = self._find_fault(terms, start)
+        with self._minding_the_device():
+            fault = self._find_fault(terms, start)
         self._previous, self._update_due = start, False
         fresh, self._reported = not self._reported, fault is not None
         self._report(fault if fresh else None)
@@ -142,8 +149,25 @@ class Guard:
     def failed(self, error: Exception) -> None:
         """The forward pass raised. Other ranks are not waited for: they may be inside a collective."""
         start, self._start = self._start, None
-        if start is not None and not isinstance(error, torch.cuda.OutOfMemoryError):
-            self._save(f"the forward pass raised {type(error).__name__}: {error!s:.200}", start)
+        if start is None or isinstance(error, torch.cuda.OutOfMemoryError) or self._save_if_device_failed(error):
+            return
+        self._save(f"the forward pass raised {type(error).__name__}: {error!s:.200}", start)
+
+    @contextmanager
+    def _minding_the_device(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._save_if_device_failed(error)
+            raise
+
+    def _save_if_device_failed(self, error: Exception) -> bool:
+        if not (self._rescue and self._rescue.step and is_device_failure(error)):
+            return False
+        step, self._rescue = self._rescue.step, None
+        older = f"; the saved weights are those of step {step.weights_from}" * (step.weights_from != step.number)
+        self._save(f"a kernel failed ({str(error).splitlines()[0]}){older}", step)
+        return True
 
     @property
     def _scaled(self) -> bool:
@@ -254,6 +278,8 @@ class Guard:
             step = stepfile.StepFile(
                 start.number, reason, weights, attributes, start.batch, start.random, self._scales.scale, self._rank
             )
+            if start.weights_from not in (None, start.number):
+                step = replace(step, weights_from=start.weights_from)
             used = sum(earlier.stat().st_size for earlier in self.folder.glob("step-*.pth"))
             stepfile.save(step, target, self.max_gb * 2**30 - used)
             self.saved.append(file := target)

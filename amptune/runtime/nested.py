@@ -1,35 +1,47 @@
 """Reach the tensors inside a batch, whatever holds them."""
 
-import copy
 import enum
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.nn.utils.rnn import PackedSequence
 
-MAX_DEPTH = 6  # of objects inside objects; a data sample that holds instances that hold boxes is 3 deep
+from amptune.runtime.mappings import assemble, fields_of, map_contents
+
+MAX_DEPTH = 12  # a list of data samples that hold instances that hold boxes is 6 deep
+_ATOMS = (str, bytes, int, float, type(None), enum.Enum, ModuleType)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any, depth: int = MAX_DEPTH) -> Any:
-    """A copy of `batch` with `function` applied to each tensor. The batch itself stays as it is."""
+    """`batch` with `function` applied to each tensor. What holds a changed tensor is copied, and never changed.
 
-    def leaf(value: Any) -> Any:
-        """torch's pytree opens plain containers only, and frameworks keep tensors in objects of their own."""
-        if isinstance(value, torch.Tensor):
-            return function(value)
-        if not depth or callable(value) or isinstance(value, enum.Enum):
-            return value
-        if isinstance(value, list | tuple):
-            return type(value)(map_tensors(function, list(value), depth - 1))
-        contents = value if isinstance(value, MutableMapping) else getattr(value, "__dict__", {})
-        mapped = {key: map_tensors(function, item, depth - 1) for key, item in contents.items()}
-        if changed := {key: item for key, item in mapped.items() if item is not contents[key]}:
-            value = copy.copy(value)
-            (value if isinstance(value, MutableMapping) else vars(value)).update(changed)
-        return value
+    The pytree of torch 2.1 opens no objects, and cannot be told to leave a `PackedSequence` whole.
+    """
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if not depth or isinstance(batch, _ATOMS) or callable(batch):
+        return batch
+    changed = False
 
-    return tree_map(leaf, batch)
+    def inner(value: Any) -> Any:
+        nonlocal changed
+        mapped = map_tensors(function, value, depth - 1)
+        changed |= mapped is not value
+        return mapped
+
+    if isinstance(batch, PackedSequence):  # its batch sizes stay on the host
+        data, _, order, reverse = batch
+        return type(batch)(inner(data), batch.batch_sizes, inner(order), inner(reverse))
+    if isinstance(batch, Mapping):
+        copy = map_contents(batch, inner)
+        return copy if changed else batch
+    if isinstance(batch, list | tuple):
+        items = [inner(item) for item in batch]
+        return getattr(batch, "_make", type(batch))(items) if changed else batch
+    fields = {name: inner(field) for name, field in fields_of(batch).items()}
+    return assemble(type(batch), fields) if changed else batch
 
 
 def place(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -27,6 +27,7 @@ class StepFile:
     random: RandomState
     loss_scale: float | None
     rank: int = 0
+    weights_from: int | None = None  # an earlier step, if the GPU had failed and this one's could not be read
 
 
 def save(step: StepFile, path: Path, max_bytes: float) -> None:

@@ -24,6 +24,7 @@ class Start:
     attributes: Values
     random: RandomState
     weights: Weights | None = None  # None while the model still has them
+    weights_from: int | None = None  # the step at which they were copied, if that may be an earlier one
 
 
 @dataclass(frozen=True)

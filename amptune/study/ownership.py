@@ -50,7 +50,11 @@ class OwnFiles:
         if not self.is_study:
             taken += [file for file in self._records() if not (file.name == "result.json" and is_result(file))]
             taken += self.path.glob("trials/[0-9][0-9][0-9][0-9]")
-            taken += [] if (self.path / ".lock").exists() else [self.path / "jobs" / job for job in ("inspect", "emit")]
+            taken += (
+                []
+                if (self.path / ".lock").exists()
+                else [self.path / "jobs" / job for job in ("inspect", "emit", "time")]
+            )
         if foreign := [str(file.relative_to(self.path)) for file in taken if os.path.lexists(file)]:
             raise AmptuneError(
                 f"{self.path} holds {', '.join(foreign[:8])}, which amptune did not make and would have to replace: "

@@ -104,6 +104,7 @@ class TrialRecord(Record):
     half_share: float | None = None
     base_half_share: float | None = None  # before it added any region
     samples_per_second: float | None = None  # CUDA only
+    waiting_share: float | None = None  # of that time, spent waiting for the loader
     peak_memory_gb: float | None = None  # measured on CUDA, counted from tensors elsewhere
     headroom: tuple[Headroom, ...] = ()
     samples_swept: int = 0
@@ -134,6 +135,7 @@ class Machine(Record):
     hardware: str
     max_ranks: int
     native_bf16: bool = True
+    cards: str = ""  # which GPUs trials take, in words
     versions: dict[str, str] = {}
 
 
@@ -212,6 +214,7 @@ class Result(Record):
     untested: tuple[str, ...] = ()
     edge: Edge | None = None
     choices: tuple[Choice, ...] = ()
+    region_slowdown: float | None = None  # CUDA only: the share of its speed that a step loses to the regions
     headroom: tuple[Headroom, ...] = ()
     trial: int | None = None  # the first that ran `config` as it is
     files: tuple[str, ...] = ()  # to use, relative to the study folder

@@ -1,7 +1,7 @@
 """The training loop: an ordinary AMP step, with one read of its vital signs before the optimizer acts."""
 
+import itertools
 import math
-import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,13 +16,12 @@ from amptune.runtime.state import RandomState, Values
 from amptune.study.records import StepLog
 from amptune.trial import health
 from amptune.trial.health import BadStep, FixedBatches
+from amptune.trial.pace import Feed, Pace
 from amptune.trial.ranks import Ranks
 from amptune.trial.warmup import Warmup
 from amptune.workloads.steps import batches
 from amptune.workloads.steps.batches import BatchId
 from amptune.workloads.steps.live_task import LiveTask, TaskStep
-
-TIMING_WARMUP = 3  # steps left out of the speed: allocator growth and kernel selection
 
 _Start = tuple[BatchId, Values, RandomState]
 
@@ -40,6 +39,7 @@ class Loop:
         hard_samples: Sequence[int] = (),
         ranks: Ranks | None = None,
         log: Callable[[StepLog], None] = lambda entry: None,
+        timed: bool = False,
     ) -> None:
         self.live, self.warmup, self.fixed, self.steps, self.ranks, self.log = (live, warmup, fixed, steps, ranks, log)
         self.optimizer = live.optimizer()
@@ -54,17 +54,21 @@ class Loop:
         # Early enough that what a hard sample sets off has time to show.
         self._hard = {steps // 2 + i: index for i, index in enumerate(hard_samples[: steps // 4])}
         self._skips: deque[bool] = deque(maxlen=health.SKIP_WINDOW)
-        self._seconds: list[float] = []
+        self.timed = timed and not (live.backend.emulated or live.backend.careful)
+        self.pace = Pace(live.task.workers if self.timed else 0)
+        in_turn = (next(stream) for _, stream in itertools.cycle(self._streams))
+        self._feed = Feed(live, in_turn, self.pace.workers * len(mine))
 
     @property
     def finished(self) -> bool:
         return self.number >= self.steps
 
-    def samples_per_second(self) -> float | None:
-        timed = self._seconds[TIMING_WARMUP:]
-        if self.live.backend.emulated or not timed:
-            return None
-        return self.live.settings.batch_size * self.live.task.accumulate / statistics.median(timed)
+    def speed(self) -> dict[str, float | None]:
+        """The fields of a trial's record."""
+        if not (self.timed and (seconds := self.pace.seconds())):
+            return {}
+        samples = self.live.settings.batch_size * self.live.task.accumulate
+        return {"samples_per_second": samples / seconds, "waiting_share": self.pace.waiting_share()}
 
     def advance(self) -> BadStep | None:
         """Take one step. If it was bad in any way but a "skip", the training cannot go on."""
@@ -75,9 +79,10 @@ class Loop:
         self.peak_lr = max(self.peak_lr, lr)
         starts: list[_Start] = []
         try:
-            loaded = [(batch_id, live.load(batch_id)) for batch_id in self._next_batches()]
-            live.backend.synchronize()
             began = time.perf_counter()
+            hard = self._hard.pop(self.number, None) if self._streams[0][0] == 0 else None
+            loaded = [self._feed.take(None if i else hard) for i in range(len(self._streams))]
+            waited = time.perf_counter() - began
             results = [self._passes(i, batch_id, batch, starts) for i, (batch_id, batch) in enumerate(loaded)]
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
@@ -97,19 +102,13 @@ class Loop:
                 self.scaler.step(self.optimizer)
             self.scaler.update()
         live.backend.synchronize()
-        if not skipped:
-            self._seconds.append(time.perf_counter() - began)
+        if not skipped and hard is None:
+            self.pace.steps.append((time.perf_counter() - began, waited))
         return self._after(losses, skipped, scale, starts)
 
     def check_state(self) -> BadStep | None:
         name = first_nonfinite(health.state_of(self.live, self.optimizer))
         return BadStep("state", f"{name} is not finite", max(self.number - 1, 0)) if name else None
-
-    def _next_batches(self) -> list[BatchId]:
-        batch_ids = [next(stream) for _, stream in self._streams]
-        if self.number in self._hard and self._streams[0][0] == 0:
-            batch_ids[0] = batches.with_samples(batch_ids[0], [self._hard.pop(self.number)])
-        return batch_ids
 
     def _passes(self, position: int, batch_id: BatchId, batch: object, starts: list[_Start]) -> Terms:
         live = self.live

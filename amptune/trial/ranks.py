@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Container
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -13,6 +15,8 @@ from amptune.diagnosis.replay import Terms
 from amptune.emulation.backend import Backend
 from amptune.study.records import Finding
 from amptune.workloads.steps.live_task import LiveTask
+
+COLLECTIVE_SECONDS = 1800.0  # only a backstop: the supervisor notices a hang sooner, and can say where it is
 
 
 class RankFault(Exception):
@@ -23,14 +27,19 @@ class RankFault(Exception):
         self.finding = finding
 
 
-def join(rendezvous: Path, rank: int, world: int, backend: Backend) -> None:
+def join(rendezvous: Path, rank: int, world: int, backend: Backend, hang_seconds: float | None = None) -> None:
     """Meet the other ranks through a file, so that no port is opened to find them."""
     if os.environ.get("SLURM_JOB_NUM_NODES", "1") == "1":
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK=str(backend.device.index or 0))
     store = dist.FileStore(str(rendezvous), world)
-    dist.init_process_group("gloo" if backend.emulated else "nccl", store=store, rank=rank, world_size=world)
+    # NCCL honours its timeout only with this, under its old name or its new one.
+    os.environ.setdefault("TORCH_" * (torch.__version__ >= "2.2") + "NCCL_ASYNC_ERROR_HANDLING", "1")
+    timeout = timedelta(seconds=max(COLLECTIVE_SECONDS, 2 * (hang_seconds or 0)))
+    dist.init_process_group(
+        "gloo" if backend.emulated else "nccl", store=store, rank=rank, world_size=world, timeout=timeout
+    )
 
 
 class _Losses(nn.Module):

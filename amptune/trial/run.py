@@ -145,7 +145,19 @@ class Trial:
         if isinstance(fixed := self._fixed_batches(), Verdict):
             return fixed
         if not (risen := fixed.risen(at=saved.start)):
-            return self._probe([saved], silent=False) or self._probe([replace(saved, same_dropout=True)])
+            verdict = self._probe([saved], silent=False) or self._probe([replace(saved, same_dropout=True)])
+            if verdict or self.cure.regions or (earlier := getattr(saved, "weights_from", None)) is None:
+                return verdict
+            self.untested[f"step {saved.number}"] = (
+                f"step {saved.number} at its own weights: the file has those of step {earlier}"
+            )
+            message = f"the batch passes at the weights of step {earlier}, so the fault lay in the later ones"
+            advice = "look at the loss before the failure: if it rose, lower the learning rate"
+            return (
+                None
+                if self.plan.steps
+                else Verdict("untested", Finding(kind="untested", message=message, advice=advice))
+            )
         message = f"the run had diverged before step {saved.number}: from its first weights to these, {risen[0]}"
         advice = "lower the learning rate, and go on from an earlier checkpoint"
         finding = Finding(kind="divergence", message=message, advice=advice, step=saved.number, term=risen[1] or None)
@@ -197,7 +209,17 @@ class Trial:
         if isinstance(fixed := self._fixed_batches(), Verdict):
             return fixed
         ranks, skips = Ranks(live) if plan.ranks > 1 else None, 0
-        loop = Loop(live, Warmup.of(live), fixed, plan.steps, plan.seed, self.hard_samples, ranks, self.reporter.step)
+        loop = Loop(
+            live,
+            Warmup.of(live),
+            fixed,
+            plan.steps,
+            plan.seed,
+            self.hard_samples,
+            ranks,
+            self.reporter.step,
+            plan.measure,
+        )
         self.loop, self.untested["warm-up"] = loop, loop.warmup.untested
         early = self.start
         while not loop.finished:
@@ -213,13 +235,17 @@ class Trial:
         frozen = explain.frozen_weights(live, health.unmoved(live, loop.optimizer, self.start))
         loop.optimizer.state.clear()  # twice the model under Adam, and no probe needs it
         live.zero_grad()
-        after = fixed.losses()
+        try:
+            after = fixed.losses()
+        except Exception as error:
+            if _ends_the_trial(error):
+                raise
+            after = {}  # `risen` then meets the error again, and words it
         if risen := fixed.risen(now=after):
-            exploded = BadStep("explosion", risen[0], plan.steps, term=risen[1])
+            exploded = BadStep("explosion", risen[0], plan.steps, term=risen[1] or None)
             return Verdict("diverged", explain.divergence(exploded, loop.peak_lr))
         self._note_losses(fixed, after, early)
-        if plan.measure or not live.activations.on_host:
-            self.measured["samples_per_second"] = loop.samples_per_second()
+        self.measured.update(loop.speed())
         return Verdict("not-learning", frozen) if frozen else None
 
     def _note_losses(self, fixed: FixedBatches, after: health.Losses, early: Snapshot) -> None:

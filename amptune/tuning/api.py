@@ -140,15 +140,15 @@ def _run(
     from amptune.tuning.emit import publish
     from amptune.tuning.runner import Runner
     from amptune.tuning.search import Search
+    from amptune.tuning.speed import with_region_cost
     from amptune.tuning.verdict import conclude, conclude_replay
 
     progress.say("inspecting the workload" + ", to resume" * bool(earlier))
     facts, reads = _open_study(spec, document, folder, supervisor, earlier, scan=not (judge_only and replays))
     resume.drop_what_does_not_last(folder, progress.say)
     facts = resume.record_study(folder, spec, facts, earlier)
-    progress.say(
-        f"running on {facts.machine.hardware}" + (", with CUDA autocast emulated" * (facts.machine.backend != "cuda"))
-    )
+    how = facts.machine.cards if facts.machine.backend == "cuda" else "with CUDA autocast emulated"
+    progress.say(", ".join(filter(None, [f"running on {facts.machine.hardware}", how])))
     runner = Runner(spec, facts, folder, supervisor, progress, reads, jobs, replays)
     if judge_only and replays:
         return conclude_replay(runner, runner.run(runner.plans.replay(facts.base)), time.monotonic() - began)
@@ -158,7 +158,7 @@ def _run(
     if changed := list(reads.changes())[: resume.MOST_LISTED]:
         note = f"these files as they are now, since they changed while the trials ran: {'; '.join(changed)}"
         result = result.model_copy(update={"untested": (*result.untested, note)})
-    return result if own is None else publish(runner, result, own)
+    return result if own is None else publish(runner, with_region_cost(runner, result), own)
 
 
 def _open_study(

@@ -120,7 +120,7 @@ class Runner:
         together = self._job(plan.model_copy(update=plain), number)
         return alone.model_copy(
             update={
-                **{name: getattr(together, name) for name in ("ranks", "steps", "samples_per_second")},
+                **{name: getattr(together, name) for name in ("ranks", "steps", "samples_per_second", "waiting_share")},
                 "outcome": alone.outcome if together.stable else together.outcome,
                 "killed": alone.killed or together.killed,
                 "findings": (*together.findings, *alone.findings),

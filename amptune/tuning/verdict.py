@@ -9,6 +9,7 @@ from amptune.tuning.search import Search
 from amptune.tuning.space import same_but_rate
 from amptune.tuning.untested import untested
 
+SLOW_LOADER = 0.25  # of a step's time, spent waiting for data
 _UNDECIDED = ("hang", "crash", "out-of-memory")  # of a control: no fp32 reference, and no verdict
 _WIDEN = {
     "divergence": "lower space.lr.low, or let loss weights or clipping change",
@@ -69,7 +70,7 @@ def conclude_replay(runner: Runner, record: TrialRecord, seconds: float) -> Resu
     """The verdict on one step that the guard saved."""
     status: Status = "stable" if record.stable and not record.added else "unstable"
     summary = "the saved step fails: see the findings"
-    if record.outcome in _UNDECIDED:
+    if record.outcome in (*_UNDECIDED, "untested"):
         status, summary = "inconclusive", "the saved step could not be replayed"
     elif status == "stable":
         summary = "with these settings the saved step agrees with its fp32 twin"
@@ -139,6 +140,12 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
                 "a checkpoint that ended at a lower rate does this; otherwise lower the rate, or raise budget.steps"
             )
             found.append(rise.model_copy(update={"kind": "rising-loss", "severity": "warning", "advice": advice}))
+    if search.winner and (share := search.winner.waiting_share or 0) > SLOW_LOADER:
+        message = (
+            f"the loader is the bottleneck: the GPU waits for data {share:.0%} of the time, whatever the precision"
+        )
+        advice = "use more workers (in a Task, `workers`), or do less work for each sample"
+        found.append(Finding(kind="slow-loader", severity="warning", message=message, advice=advice))
     distinct: dict[object, Finding] = {}
     for finding in sorted(found, key=lambda finding: finding.severity):
         rate = finding.kind in ("divergence", "not-learning")

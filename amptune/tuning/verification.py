@@ -87,10 +87,10 @@ def _find(own: OwnFiles, manifest: Manifest, given: Path) -> Path:
     tail = Path(*(part for part in given.parts if part != ".."))
     guesses = [folder / tail for folder in (*own.path.resolve().parents, Path.cwd())]
     searched = manifest.identity.get(resume.DIGEST + given.name)
-    if known[0].is_file() and own.ledger.home in (None, str(own.path.resolve())):
+    if known[0].is_file():
         return known[0]
-    same = (file for file in (*known, *guesses) if file.is_file() and digest(file) == searched)
-    return next(same, None) or next(filter(Path.is_file, known), known[0])
+    same = (file for file in (known[1], *guesses) if file.is_file() and digest(file) == searched)
+    return next(same, known[known[1].is_file()])
 
 
 def _mend_paths(own: OwnFiles, spec: Spec, manifest: Manifest, result: Result, supervisor: Supervisor) -> None:

@@ -26,9 +26,11 @@ from amptune.trial import ranks
 from amptune.trial.run import Reporter, Trial
 from amptune.worker import jobs
 from amptune.worker.building import build_task
+from amptune.worker.device_failure import reply_after
 from amptune.worker.inspection import SpecMistake, inspect_workload
 from amptune.worker.jobs import Job, Reply
 from amptune.worker.reading import Watch
+from amptune.worker.timing import time_passes
 from amptune.worker.verification import verify
 from amptune.workloads.protocol import Workload, open_workload
 from amptune.workloads.steps import guard_file
@@ -59,8 +61,12 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
     heartbeat()
     job, watch = study_folder.load(folder / jobs.JOB, Job), Watch(folder)
     del sys.argv[1:]  # they are ours, and the user's code may parse them as it is imported
+    if job.careful:
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    backend = None
     try:
-        reply = _dispatch(job, folder, rank, Backend.detect(rank if local_rank is None else local_rank), heartbeat)
+        backend = replace(Backend.detect(rank if local_rank is None else local_rank), careful=job.careful)
+        reply = _dispatch(job, folder, rank, backend, heartbeat)
     except SpecMistake as error:
         reply = Reply(error=str(error), key=error.key)
     except AmptuneError as error:
@@ -70,6 +76,8 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
         printed = jobs.log_file(folder, rank).read_text(errors="replace")
         logging.getLogger(__name__).exception("the job failed")
         reply = _reply_to(error, job, printed)
+    if backend is not None and (failure := backend.failure()):  # whatever the job concluded after that is void
+        reply = reply_after(failure, job, folder)
     _flush()
     watch.note_open_files()
     study_folder.save(jobs.reply_file(folder, rank), reply)
@@ -92,9 +100,9 @@ def keep_freed_memory() -> None:
 def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]) -> Reply:
     gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
     if job.ranks > 1 or (
-        gpus > 1 and job.kind in ("inspect", "trial", "verify")
+        gpus > 1 and job.kind in ("inspect", "trial", "verify", "time")
     ):  # the user's code may call collectives
-        ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend)
+        ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend, job.spec.budget.hang_seconds)
     if job.facts is not None:
         backend = replace(backend, widens=job.facts.true_twins, own_halves=job.facts.own_halves)
     workload = open_workload(job.spec.workload, backend.device)
@@ -104,6 +112,8 @@ def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Ca
         return inspect_workload(workload, job, backend, heartbeat)
     if job.kind == "trial":
         return Reply(record=_trial(workload, job, folder, rank, backend, heartbeat))
+    if job.kind == "time":
+        return Reply(speeds=tuple(time_passes(workload, one, job.spec.seed, backend, heartbeat) for one in job.timed))
     assert job.facts and job.winner and job.study
     if job.kind == "verify":
         steps = job.spec.budget.steps

@@ -16,7 +16,7 @@ WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", 
 
 
 class Job(Record):
-    kind: Literal["read", "inspect", "trial", "emit", "verify"]
+    kind: Literal["read", "inspect", "trial", "emit", "verify", "time"]
     spec: Spec
     facts: Facts | None = None
     plan: Plan | None = None
@@ -26,6 +26,8 @@ class Job(Record):
     scan: bool = True
     rescan: int = 0  # scan just so many samples, to compare them with an earlier scan
     ranks: int = 1
+    careful: bool = False  # its first run ended in a device-side assert
+    timed: tuple[Settings, ...] = ()
 
 
 class Reply(Record):
@@ -40,6 +42,8 @@ class Reply(Record):
     resume_command: str | None = None
     untested: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
+    speeds: tuple[float | str, ...] = ()  # samples a second, or why they could not be timed
+    device_failed: bool = False
 
 
 def reply_file(folder: Path, rank: int) -> Path:

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, RandomSampler
 from amptune.emulation.backend import Backend, half_dtype
 from amptune.errors import AmptuneError, suggest
 from amptune.formats.allowlist import ALLOWLIST_FILE
-from amptune.runtime.nested import place
 from amptune.runtime.regions import apply
 from amptune.spec import Settings
 from amptune.spec.model import Base
@@ -60,7 +59,9 @@ class TorchWorkload(Workload):
         next_rate = stepper(task.schedule(optimizer)) if task.schedule else None
 
         def summed(batch: Any) -> dict[str, torch.Tensor]:
-            placed = place(batch, self.device, next(model.parameters()).dtype if mode.half_weights else torch.float32)
+            placed = task.place(
+                batch, self.device, next(model.parameters()).dtype if mode.half_weights else torch.float32
+            )
             return {name: winner.weight(name) * term for name, term in as_terms(task.losses(model, placed)).items()}
 
         size = steps * task.accumulate * winner.batch_size

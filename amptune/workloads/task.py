@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from amptune.errors import AmptuneError
+from amptune.runtime.nested import map_tensors, place
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Task:
             False says that you evaluate in fp32.
         describe: `(index) -> annotations`, cheaper than loading the sample, for the scan for hard samples.
         sample_name: `(index) -> file name`, for findings.
+        to_device: `(batch, device) -> batch`, if some tensors must stay on the host. All are moved if left out.
+        workers: Your DataLoader's `num_workers`. On a GPU, trials are timed with as many.
     """
 
     model: nn.Module
@@ -47,7 +50,9 @@ class Task:
     accumulate: int = 1
     evaluate: Callable[[Any, Any], object] | bool = True
     describe: Callable[[int], object] | None = None
-    sample_name: Callable[[int], str | None] | None = None
+    sample_name: Callable[[int], object] | None = None
+    to_device: Callable[[Any, torch.device], Any] | None = None
+    workers: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
@@ -60,13 +65,22 @@ class Task:
                 raise AmptuneError(f"Task.{name} must be indexable and have a length; {type(data).__name__} is not")
             if not len(data):
                 raise AmptuneError(f"Task.{name} is empty")
-        functions = {"losses", "optimizer", "collate", "schedule", "sampler", "describe", "sample_name"}
+        functions = {"losses", "optimizer", "collate", "schedule", "sampler", "describe", "sample_name", "to_device"}
         for field in fields(self):
             value = getattr(self, field.name)
             if field.name in functions and value is not field.default and not callable(value):
                 raise AmptuneError(f"Task.{field.name} must be a function, not {type(value).__name__}")
         if self.accumulate < 1:
             raise AmptuneError("Task.accumulate must be at least 1")
+        if not isinstance(self.workers, int) or self.workers < 0:
+            raise AmptuneError(f"Task.workers must be a whole number from 0 up, not {self.workers!r}")
+
+    def place(self, batch: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+        """A batch on `device`, with its fp32 tensors in `dtype`."""
+        if self.to_device is None:
+            return place(batch, device, dtype)
+        moved = self.to_device(batch, device)
+        return moved if dtype == torch.float32 else map_tensors(lambda t: place(t, t.device, dtype), moved)
 
     def clip_gradients(self) -> None:
         if self.clip is not None:

@@ -16,7 +16,7 @@ from amptune.formats.modes import MODES
 from amptune.runtime import regions
 from amptune.workloads.detectron2 import trainer
 from amptune.workloads.detectron2.yacs import Yacs
-from tests.conftest import cli
+from tests.conftest import cli, python
 from tests.contract import WorkloadContract
 from tests.frameworks import coco, shrunk
 
@@ -149,3 +149,30 @@ def test_init_without_the_dataset_still_writes_the_spec(tmp_path):
     done = cli("init", config("mask-rcnn", tmp_path).name, cwd=tmp_path)
     assert done.returncode == 0 and "'own' is not registered" in done.stderr
     assert yaml.safe_load((tmp_path / "base.yaml").read_text())["base"]["lr"] == 0.0025
+
+
+def test_the_local_group_holds_the_ranks_of_one_node(tmp_path):
+    code = """
+import os, pathlib, sys, torch
+from detectron2.utils import comm
+from amptune.emulation.backend import Backend
+from amptune.trial import ranks
+from amptune.workloads.detectron2.trainer import join_local_group
+os.environ["SLURM_NODEID"] = sys.argv[1]
+ranks.join(pathlib.Path(sys.argv[2]), int(sys.argv[1]), 2, Backend(torch.device("cpu")))
+join_local_group()
+print(comm.get_local_rank(), comm.get_local_size())
+"""
+    commands = [[sys.executable, "-c", code, rank, tmp_path / "rendezvous"] for rank in "01"]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    assert [process.communicate()[0].splitlines()[-1] for process in processes] == ["0 1", "0 1"]
+
+
+def test_trials_take_the_configs_workers_and_cudnn_benchmark(tmp_path):
+    spec = shrunk.write_spec(config("retinanet", tmp_path))
+    code = (
+        "import sys, torch; from benchmarks.plain import live_task\n"
+        "live = live_task(sys.argv[1], overrides={'CUDNN_BENCHMARK': True, 'DATALOADER.NUM_WORKERS': 3})\n"
+        "print(live.task.workers, torch.backends.cudnn.benchmark)"
+    )
+    assert python(code, spec).endswith("3 True")

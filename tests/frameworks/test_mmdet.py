@@ -227,3 +227,14 @@ def test_the_guard_catches_a_bad_sample_deep_in_an_epoch(tmp_path, launcher):
     file.write_text(json.dumps(index))
     with backend.arithmetic(MODES["fp16"]):
         assert len(runner.train(study / "mmdet_config.py", str(fault.value.file), 20, backend).losses) == 20
+
+
+def test_verify_mends_the_path_in_a_config_that_has_moved(tmp_path, launcher):
+    spec = shrunk.write_spec(
+        config("retinanet", tmp_path), base={"precision": "fp32", "lr": 1e-4}, budget={"steps": 1, "scan_seconds": 0.1}
+    )
+    amptune.search(spec, tmp_path / "study", launcher=launcher)
+    (tmp_path / "a/b").mkdir(parents=True)
+    moved = (tmp_path / "study").rename(tmp_path / "a/b/study")
+    assert amptune.verify(moved, steps=1, launcher=launcher).passed
+    assert Config.fromfile(str(moved / "mmdet_config.py")).optim_wrapper.optimizer.lr == 1e-4

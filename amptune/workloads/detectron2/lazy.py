@@ -96,6 +96,12 @@ class Lazy(Style):
             data["lr_multiplier"] = OmegaConf.to_container(cfg.lr_multiplier, resolve=True)
         return data
 
+    def workers(self, cfg: Any) -> int:
+        return int(OmegaConf.select(cfg, self.workers_key) or 0)
+
+    def cudnn_benchmark(self, cfg: Any) -> bool:
+        return bool(OmegaConf.select(cfg, "train.cudnn_benchmark"))
+
     def model(self, cfg: Any) -> nn.Module:
         return instantiate(cfg.model).to(cfg.train.device)
 

@@ -62,6 +62,12 @@ class Style(ABC):
     def trainer(self, cfg: Any) -> Any:
         """The stock trainer, with its weights loaded and its scheduler as a hook."""
 
+    @abstractmethod
+    def workers(self, cfg: Any) -> int: ...
+
+    @abstractmethod
+    def cudnn_benchmark(self, cfg: Any) -> bool: ...
+
     def finds_unused_parameters(self, cfg: Any) -> bool:
         return False
 

@@ -1,6 +1,7 @@
 """Run the stock trainer for a few steps, for `amptune verify`."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -42,9 +43,15 @@ class _TorchWithCuda:
 
 
 def join_local_group() -> None:
-    """`launch()` would have made this group, and it insists on NCCL."""
-    if dist.is_initialized() and comm._LOCAL_PROCESS_GROUP is None:
-        comm._LOCAL_PROCESS_GROUP = dist.group.WORLD
+    """`launch()` would have made this group, of the ranks on one node, and it insists on NCCL."""
+    if not dist.is_initialized() or comm._LOCAL_PROCESS_GROUP is not None:
+        return
+    own, nodes = os.environ.get("SLURM_NODEID", ""), [""] * dist.get_world_size()
+    dist.all_gather_object(nodes, own)
+    for node in sorted(set(nodes)):  # every rank must take part in making every group
+        group = dist.new_group([rank for rank, other in enumerate(nodes) if other == node])
+        if node == own:
+            comm._LOCAL_PROCESS_GROUP = group
 
 
 @contextmanager

@@ -53,6 +53,7 @@ class Detectron2Workload(Workload):
     def build(self, settings: Settings) -> Task:
         style = self.style
         cfg = self._read({**self._changes(settings, 1.0), **self._only_for_trials()})
+        torch.backends.cudnn.benchmark = style.cudnn_benchmark(cfg)
         model, data = style.model(cfg), Data(style.loader(cfg))
         _load_weights(model, lookup(cfg, style.weights_key))
         return Task(
@@ -67,6 +68,8 @@ class Detectron2Workload(Workload):
             evaluate=False,
             describe=data.annotations,
             sample_name=data.name,
+            to_device=lambda batch, device: batch,  # the model moves what it needs
+            workers=style.workers(self._read(settings.overrides)),
         )
 
     def emit(self, base: Settings, winner: Settings, folder: Path) -> Emitted:

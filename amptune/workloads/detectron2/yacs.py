@@ -106,6 +106,12 @@ class Yacs(Style):
     def as_data(self, cfg: Any) -> Any:
         return cfg
 
+    def workers(self, cfg: Any) -> int:
+        return int(cfg.DATALOADER.NUM_WORKERS)
+
+    def cudnn_benchmark(self, cfg: Any) -> bool:
+        return bool(cfg.CUDNN_BENCHMARK)
+
     def model(self, cfg: Any) -> nn.Module:
         return self._trainer.build_model(cfg)
 

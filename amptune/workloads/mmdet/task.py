@@ -27,6 +27,7 @@ from amptune.workloads.task import Task
 
 def build_task(cfg: Config, weights: str | None, folded: Mapping[str, float], sync_norm: bool) -> Task:
     """`folded` gives the terms whose multiplier is already in the config; it is divided out again."""
+    torch.backends.cudnn.benchmark = bool((cfg.get("env_cfg") or {}).get("cudnn_benchmark"))
     model = build_model(cfg)
     _load_weights(model, weights)
     if not sync_norm:
@@ -59,6 +60,8 @@ def build_task(cfg: Config, weights: str | None, folded: Mapping[str, float], sy
         evaluate=(lambda model, batch: model.val_step(batch)) if (cfg.get("val_cfg") or {}).get("fp16") else False,
         describe=partial(_annotations, dataset) if _info(dataset, 0).get("instances") is not None else None,
         sample_name=lambda index: str(_info(dataset, index).get("img_path", "")).rpartition("/")[2] or None,
+        to_device=lambda batch, device: batch,  # the model's preprocessor moves it
+        workers=cfg.train_dataloader.get("num_workers", 0),
     )
 
 

@@ -26,6 +26,7 @@ OWN_BATCHES, ATTEMPTS = 3, 20  # to learn which classes a batch may hold, though
 class SavedStep(ModelStep):
     live: LiveTask
     position: int | None = None  # in the saved batch, of the one item that is left of it
+    weights_from: int | None = None  # an earlier step, if the guard could not read this one's weights
 
     def load(self) -> Any:
         """A copy, made as the file's was: many attribute-dicts do not survive `copy.deepcopy`."""
@@ -61,7 +62,8 @@ def load_step(path: Path, live: LiveTask) -> SavedStep:
         if isinstance(value, torch.Tensor):
             value = value.to(home) if isinstance(home, torch.Tensor) else value.to(live.backend.device)
         attributes[key] = (home if isinstance(value, torch.Tensor) and isinstance(home, torch.Tensor) else value, value)
-    return SavedStep(live, Snapshot(weights, attributes, saved.random), saved.batch, saved.number, same_dropout=False)
+    start = Snapshot(weights, attributes, saved.random)
+    return SavedStep(live, start, saved.batch, saved.number, same_dropout=False, weights_from=saved.weights_from)
 
 
 def _own_classes(live: LiveTask) -> dict[str, type]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -14,7 +14,6 @@ from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError
 from amptune.formats.modes import FP32, Mode
 from amptune.runtime import regions
-from amptune.runtime.nested import place
 from amptune.runtime.state import seeded
 from amptune.spec import Settings
 from amptune.workloads.steps import batches
@@ -26,6 +25,8 @@ NAME_KEYS = ("file_name", "filename", "img_path", "path", "file", "name")
 
 class LiveTask(LiveModel):
     """A built task on its device, with the precision and the regions of its settings."""
+
+    latest: ClassVar[BatchId | None] = None  # the batch to name if the GPU fails
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class LiveTask(LiveModel):
         if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
             with torch.no_grad(), backend.arithmetic(FP32):  # lazy modules take their shapes from a first batch
                 first = self.load(BatchId((0, len(task.dataset) - 1), 0))
-                task.losses(model, place(first, backend.device, torch.float32))
+                task.losses(model, task.place(first, backend.device))
         regions.apply(model, settings.fp32)
         mode = FP32 if true_fp32 else settings.mode
         super().__init__(model, lambda model, batch: as_terms(task.losses(model, batch)), mode, backend)
@@ -52,11 +53,15 @@ class LiveTask(LiveModel):
 
     def load(self, batch_id: BatchId) -> Any:
         self.heartbeat()
+        LiveTask.latest = batch_id
         return batches.load(self.task, batch_id)
 
     def forward(self, batch: Any, mode: Mode, training: bool = True) -> Terms:
         self.heartbeat()
         return super().forward(batch, mode, training)
+
+    def place(self, batch: Any, dtype: torch.dtype) -> Any:
+        return self.task.place(batch, self.backend.device, dtype)
 
     def evaluate(self, batch: Any) -> Terms:
         if not callable(self.task.evaluate):
@@ -77,7 +82,7 @@ class LiveTask(LiveModel):
     def name_of(self, index: int) -> str | None:
         """A sample's file name, where the dataset has one."""
         if self.task.sample_name is not None:
-            name: object = self.task.sample_name(index)
+            name = self.task.sample_name(index)
             return None if name is None else os.fsdecode(name) if isinstance(name, bytes) else str(name)
         try:
             with seeded(0):
