@@ -39,7 +39,7 @@ def test_a_kernel_that_cannot_be_checked_costs_one_trial(search):
     result = search("on_device:unchecked_kernel", budget={"steps": 2})
     (finding,) = result.findings
     assert result.status != "stable" and finding.kind == "crash"
-    assert "picked = " in finding.source and "271" in finding.message
+    assert "torch.ones(4" in finding.source and "271" in finding.message
 
 
 def test_batches_move_without_their_lengths_or_the_datasets_own_objects(search, tmp_path, device):
