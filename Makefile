@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-frameworks test-standin test-pretrained test-system test-gpu lint bench bench-gpu
+.PHONY: demo test test-frameworks test-standin test-scripts test-pretrained test-system test-gpu lint bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/amptune search configs/shapes.yaml --jobs 2
@@ -21,6 +21,9 @@ test-frameworks: .envs/mmdet/ready .envs/detectron2/ready
 # The CUDA branch, on a stand-in GPU. Needs g++.
 test-standin: .venv/ready
 	$(call PYTEST,$(BIN)) tests/standin
+
+test-scripts: .venv/extras
+	$(call PYTEST,$(BIN)) tests/scripts
 
 test-pretrained: .venv/extras
 	$(call PYTEST,$(BIN)) tests/pretrained
@@ -55,7 +58,7 @@ bench-gpu: .venv/ready
 	touch $@
 
 .venv/extras: .venv/ready
-	$(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard
+	$(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard hydra-core tensorboard
 	touch $@
 
 CONDA_mmdet := python=3.10 mmdet "mmcv=2.1.0=cpu*" torchvision "setuptools<81"

@@ -1,6 +1,8 @@
 """The commands. Each imports its work when it runs, so that `--help` is instant."""
 
+import os
 import shlex
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +25,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec, such as base.yaml.")]
+Source = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="SPEC | -- COMMAND...", help="A spec such as base.yaml, or after -- your training command."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print result.json instead of the summary.")]
 
 
@@ -35,6 +40,18 @@ def _exit_statuses(if_interrupted: str = "") -> Iterator[None]:
     except (AmptuneError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(2) from None
+
+
+def _source(words: list[str] | None) -> str | list[str]:
+    """A spec's path, or a command."""
+    words = words or []
+    if "--" in sys.argv and not (len(words) == 1 and words[0].endswith((".yaml", ".yml"))):
+        if words != sys.argv[sys.argv.index("--") + 1 :]:
+            raise AmptuneError("give a spec or a command after `--`, not both")
+        return words
+    if len(words) != 1:
+        raise AmptuneError("give one spec, or a command after `--`, as in: amptune search -- python train.py --amp")
+    return words[0]
 
 
 def _version(asked: bool) -> None:
@@ -54,7 +71,13 @@ def _options(
 
 @app.command()
 def init(
-    config: Annotated[str | None, typer.Argument(help="An mmdet or detectron2 config; none for the example.")] = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG | -- COMMAND...]",
+            help="An mmdet or detectron2 config, or your training command; neither for the example.",
+        ),
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write base.yaml.")] = Path(),
     setup: Annotated[
         str | None, typer.Option(metavar="FILE:FUNCTION", help="Registers your datasets and keys.")
@@ -62,10 +85,15 @@ def init(
 ) -> None:
     """Write a commented base.yaml."""
     from amptune.examples import write_example
-    from amptune.tuning.starter import write_starter
+    from amptune.tuning.starter import write_script_starter, write_starter
 
     with _exit_statuses():
-        written, problem = (write_example(out), None) if config is None else write_starter(config, out, setup)
+        if not words and "--" not in sys.argv:
+            written, problem = write_example(out), None
+        elif isinstance(source := _source(words), str):
+            written, problem = write_starter(source, out, setup)
+        else:
+            written, problem = write_script_starter(source, out), None
         if problem is not None:
             print(printable(f"warning: before you search, mend this or set workload.setup: {problem}"), file=sys.stderr)
         print(printable(f"wrote {written}\nnext: amptune search {shlex.quote(str(written))}"))
@@ -73,7 +101,7 @@ def init(
 
 @app.command()
 def search(
-    spec: SpecFile,
+    spec: Source = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The study folder [default: studies/NAME].")] = None,
     jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Trials to run side by side.")] = 1,
     replay: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A guard file to cover too.")] = None,
@@ -87,14 +115,14 @@ def search(
 
     with _exit_statuses("the search goes on from here when you run it again" + " without --fresh" * fresh):
         with TerminalProgress() as progress:
-            result = api.search(spec, out, jobs=jobs, replay=replay or (), fresh=fresh, progress=progress)
+            result = api.search(_source(spec), out, jobs=jobs, replay=replay or (), fresh=fresh, progress=progress)
         output.print_result(result, api.study_path(result.name, out), as_json)
     raise typer.Exit(result.exit_status)
 
 
 @app.command()
 def diagnose(
-    spec: SpecFile,
+    spec: Source = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write result.json here.")] = None,
     replay: Annotated[Path | None, typer.Option(metavar="FILE", help="Judge this step from the guard.")] = None,
     as_json: AsJson = False,
@@ -106,9 +134,28 @@ def diagnose(
 
     with _exit_statuses():
         with TerminalProgress() as progress:
-            result = api.diagnose(spec, out, replay=replay, progress=progress)
+            result = api.diagnose(_source(spec), out, replay=replay, progress=progress)
         output.print_result(result, None, as_json)
     raise typer.Exit(result.exit_status)
+
+
+@app.command()
+def run(
+    study: Annotated[Path, typer.Argument(help="The folder that `amptune search` wrote.")],
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="The study's own if left out.")
+    ] = None,
+    on_fault: Annotated[str, typer.Option(metavar="stop|warn|off", help="What the guard does at a bad step.")] = "stop",
+) -> None:
+    """Run your real training, with the study's result in force and the guard on."""
+    from amptune.tuning import real_run
+
+    with _exit_statuses():
+        status = real_run.run(study, words or [], on_fault, lambda line: print(printable(line), file=sys.stderr))
+    if status < 0:  # end as the command did
+        signal.signal(-status, signal.SIG_DFL) if -status != signal.SIGKILL else None
+        os.kill(os.getpid(), -status)
+    raise typer.Exit(status)
 
 
 @app.command()

@@ -46,11 +46,8 @@ class LiveModel:
     """A model on its device and in its precision, with the function that gives its loss terms."""
 
     def __init__(self, model: nn.Module, losses: Callable[[Any, Any], Terms], mode: Mode, backend: Backend) -> None:
-        self.model, self.losses, self.mode, self.backend = model.to(backend.device), losses, mode, backend
-        # Casting a model rounds its constant tables too, and a twin needs them as they were.
-        self._tables = {n: b for n, b in model.named_buffers() if mode.half_weights and b.dtype == torch.float32}
-        if mode.half_weights:
-            model.to(half_dtype(mode))
+        self.model, self.losses, self.mode, self.backend = model, losses, mode, backend
+        self._tables = self._cast()
         self.parameters = dict(model.named_parameters())
         self.has_half_state = any(tensor.dtype in HALF for tensor in (*model.parameters(), *model.buffers()))
         if self._widens(mode):
@@ -62,6 +59,21 @@ class LiveModel:
         self.activations = Activations()
         self.passes = 0
         self.last_mode = mode  # of the latest forward pass
+
+    def _cast(self) -> dict[str, torch.Tensor]:
+        """Place and cast the model. That rounds its constant tables, so they are returned as they were, for twins."""
+        model, half = self.model.to(self.backend.device), self.mode.half_weights
+        tables = {name: buffer for name, buffer in model.named_buffers() if half and buffer.dtype == torch.float32}
+        if half:
+            model.to(half_dtype(self.mode))
+        return tables
+
+    def take_passes(self, batch: Any, how: Replay, training: bool, terms: Terms) -> float:
+        """Fills `terms` as far as it gets, leaves the gradients on the weights, and returns the scale of those."""
+        terms.update(self.forward(batch, how.mode, training))
+        if training and (total := self.total(terms)).requires_grad:
+            (total.float() * how.loss_scale).backward()
+        return how.loss_scale
 
     def forward(self, batch: Any, mode: Mode, training: bool = True) -> Terms:
         """The unweighted loss terms. The caller holds `backend.arithmetic(mode)`."""
@@ -195,16 +207,14 @@ class ModelStep:
         return copy.deepcopy(self.batch)
 
     def run(self, how: Replay) -> StepResult:
-        live, result, terms = self.live, StepResult(), Terms()
+        live, result, terms, scale = self.live, StepResult(), Terms(), how.loss_scale
         with live.visit(self.start, how.mode, how.regions), live.activations.kept(how.watch):
             batch = self.load()
             if isinstance(how.watch, Tracer):
                 how.watch.note_tables(live.rounded_tables())
             with self._running(how) as arithmetic:
                 try:
-                    terms = live.forward(batch, how.mode, self.training)
-                    if self.training and (total := live.total(terms)).requires_grad:
-                        (total.float() * how.loss_scale).backward()
+                    scale = live.take_passes(batch, how, self.training, terms)
                 except Exception as error:
                     if is_out_of_memory(error) or isinstance(error, AmptuneError):
                         raise
@@ -212,7 +222,7 @@ class ModelStep:
                     result.error_site = live.sites.of_error(error)
             grads = {name: p.grad for name, p in live.parameters.items() if p.grad is not None}
             result.terms = {name: term.item() for name, term in terms.items()}
-            result.grads = {name: sketch(grad) / how.loss_scale for name, grad in grads.items()}
+            result.grads = {name: sketch(grad) / scale for name, grad in grads.items()}
             result.bad_buffer = first_nonfinite(live.buffers.now())
             result.widened = isinstance(arithmetic, Widening) and (arithmetic.acted or live.has_half_state)
             if isinstance(how.watch, Tracer):

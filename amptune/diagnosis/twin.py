@@ -83,7 +83,7 @@ class Twins:
             hard = [] if half.result.ok else self._hard(step, half, backward=True)
         if not hard and half.trace.cut_off:
             hard = self._cut_off(step, half)
-        if hard and hard[0].kind not in ("overflow", "refused-operator") and not self._twins_agree(step):
+        if hard and hard[0].kind not in ("overflow", "refused-operator") and not self.repeats(step):
             return Comparison(step, unrepeatable=True)
         if not hard and limit is not None and (above := limit.first_above(half.trace)):
             hard = [blame.for_peak(*above, limit.trend)]
@@ -94,7 +94,8 @@ class Twins:
         found = Comparison(step, tuple(hard), peaks=headroom.peaks(half.trace), half_work=half_work, work=work)
         return self._silent(found, regions, half) if silent and step.training and not hard else found
 
-    def _twins_agree(self, step: Step) -> bool:
+    def repeats(self, step: Step) -> bool:
+        """Whether two twins agree."""
         if step not in self._repeats:
             again = step.run(Replay(FP32))
             self._repeats[step] = again.ok and gaps.overall(gaps.between(step, again, self.of(step))) <= REPEATS
@@ -176,7 +177,7 @@ class Twins:
         if not excess:
             return found
         clear = self._above_floor(step, excess)
-        if (clear or len(self._repeats) < REPEATS_CHECKED) and not self._twins_agree(step):
+        if (clear or len(self._repeats) < REPEATS_CHECKED) and not self.repeats(step):
             return replace(found, unrepeatable=True)
         if clear and (scaled := self._changed_while_scaled(step, clear)):
             return replace(found, silent=scaled, clear=True, located=True)

@@ -16,7 +16,7 @@ from amptune.emulation.scaler import EmulatedScaler
 from amptune.emulation.widening import Widening
 from amptune.errors import AmptuneError
 from amptune.formats.modes import Mode
-from amptune.runtime.compat import is_device_failure, take_lengths_anywhere
+from amptune.runtime.compat import SCALER, is_device_failure, take_lengths_anywhere
 from amptune.runtime.tf32 import tf32
 
 
@@ -82,8 +82,7 @@ class Backend:
     def scaler(self, mode: Mode) -> Any:
         if self.emulated:
             return EmulatedScaler(enabled=mode.scales_loss)
-        scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-        return scaler(enabled=mode.scales_loss)
+        return SCALER(enabled=mode.scales_loss)
 
     def synchronize(self) -> None:
         if not self.emulated:

@@ -9,7 +9,9 @@ from amptune.runtime.compat import first_nonfinite
 
 
 class EmulatedScaler:
-    """Follows `torch.amp.GradScaler`, for one optimizer."""
+    """Follows `torch.amp.GradScaler`, with its errors."""
+
+    refuses_fp16 = False  # only a script has a scaler of its own choosing
 
     def __init__(
         self,
@@ -27,7 +29,8 @@ class EmulatedScaler:
             "growth_interval": growth_interval,
             "_growth_tracker": 0,
         }
-        self._overflowed: bool | None = None  # None until this step's gradients are unscaled
+        self._overflowed: dict[int, bool] = {}  # for each optimizer whose gradients have been unscaled
+        self._stepped: set[int] = set()
 
     def is_enabled(self) -> bool:
         return self._enabled
@@ -35,34 +38,48 @@ class EmulatedScaler:
     def get_scale(self) -> float:
         return self._state["scale"] if self._enabled else 1.0
 
-    def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss * torch.tensor(self.get_scale()) if self._enabled else loss
+    def scale(self, loss: Any) -> Any:
+        if not self._enabled:
+            return loss
+        return (
+            loss * torch.tensor(self.get_scale())
+            if isinstance(loss, torch.Tensor)
+            else type(loss)(map(self.scale, loss))
+        )
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._enabled:
             return
+        if id(optimizer) in self._overflowed:
+            raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        for grad in grads:
-            grad.div_(self.get_scale())
-        self._overflowed = first_nonfinite(dict(enumerate(grads))) is not None
+        if self.refuses_fp16 and any(grad.dtype == torch.float16 for grad in grads):
+            raise ValueError("Attempting to unscale FP16 gradients.")
+        with torch.no_grad():
+            for grad in grads:
+                grad.div_(self.get_scale())
+        self._overflowed[id(optimizer)] = first_nonfinite(dict(enumerate(grads))) is not None
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self._overflowed is None:
+        if self._enabled and id(optimizer) in self._stepped:
+            raise RuntimeError("step() has already been called since the last update().")
+        if id(optimizer) not in self._overflowed:
             self.unscale_(optimizer)
-        return None if self._overflowed else optimizer.step(*args, **kwargs)
+        self._stepped.add(id(optimizer))
+        return None if self._overflowed.get(id(optimizer)) else optimizer.step(*args, **kwargs)
 
     def update(self, new_scale: float | None = None) -> None:
         state = self._state
         if new_scale is not None:
             state["scale"] = float(new_scale)
-        elif self._overflowed:
+        elif any(self._overflowed.values()):
             state["scale"] *= state["backoff_factor"]
             state["_growth_tracker"] = 0
         else:
             state["_growth_tracker"] = (state["_growth_tracker"] + 1) % state["growth_interval"]
             if not state["_growth_tracker"]:
                 state["scale"] *= state["growth_factor"]
-        self._overflowed = None
+        self._overflowed, self._stepped = {}, set()
 
     def state_dict(self) -> dict[str, float]:
         return dict(self._state)

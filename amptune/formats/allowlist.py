@@ -27,6 +27,8 @@ class Region:
     body_only: bool = False  # the modules that the function calls stay under autocast
 
     def __str__(self) -> str:
+        if self == LOOP:
+            return "the loop's own arithmetic"
         return f"{self.kind} {self.target}" + (" (body only)" if self.body_only else "")
 
     def entry(self) -> dict[str, Any]:
@@ -62,6 +64,10 @@ class Region:
         if not isinstance(body_only, bool) or (body_only and kind != "function"):
             raise AmptuneError("body_only is true or false, and only for a function")
         return cls(kind, target.strip(), body_only)
+
+
+# In a script: all that its training loop computes outside its models, which may well be written inline.
+LOOP = Region("function", "__main__.<loop>", body_only=True)
 
 
 def regions_at(document: yaml_text.Document, key: yaml_text.Key, entries: object) -> tuple[Region, ...]:

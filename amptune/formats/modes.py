@@ -15,6 +15,7 @@ class Mode:
     autocast: bool = False
     tf32: bool | None = None  # None leaves torch's defaults
     widens: bool = False  # it stays in fp32 even where the user's code or weights ask for a half type
+    unscaled: bool = False  # fp16 as a script has it that lacks a loss scaler
 
     @property
     def half_weights(self) -> bool:
@@ -22,7 +23,7 @@ class Mode:
 
     @property
     def scales_loss(self) -> bool:
-        return self.autocast and self.half == "float16"
+        return self.autocast and self.half == "float16" and not self.unscaled
 
     @property
     def needs_ampere(self) -> bool:

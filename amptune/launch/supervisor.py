@@ -1,6 +1,7 @@
 """See one job through: keep the first cause when a rank fails, and make a verdict of a crash or a hang."""
 
 import re
+import shutil
 import signal
 import threading
 import time
@@ -97,6 +98,7 @@ def _tidy(folder: Path) -> None:
     for pattern in (jobs.JOB, jobs.PROVISIONAL, jobs.RENDEZVOUS, "reply-*.json", "beat-*", ".*.tmp"):
         for file in folder.glob(pattern):
             file.unlink(missing_ok=True)
+    shutil.rmtree(folder / jobs.SCRIPT_FILES, ignore_errors=True)  # what a script wrote, which may be whole checkpoints
 
 
 def _read(file: Path) -> str:
@@ -129,7 +131,7 @@ def _joined(replies: list[Reply]) -> Reply:
     if record is None:
         return replies[0]
     passes = sum(reply.record.steps_run for reply in replies if reply.record)
-    return Reply(record=record.model_copy(update={"steps_run": passes}))
+    return Reply(record=record.model_copy(update={"steps_run": passes}), again=replies[0].again)
 
 
 def _marked(reply: Reply, exits: list[int | None]) -> Reply:

@@ -31,10 +31,11 @@ def settings_line(settings: Settings) -> str:
 def tested_line(result: Result) -> str:
     tested = result.tested
     ranks = f" on {tested.ranks} ranks" if tested.ranks > 1 else ""
-    return (
-        f"up to {tested.steps} steps{ranks}, {tested.seeds} seed{'s' * (tested.seeds != 1)}, peak rate "
-        f"{tested.peak_lr:.3g}; of {tested.dataset_size} samples, {tested.samples_scanned} scanned for hard ones "
-        f"and {tested.samples_swept} swept"
+    data = f"; of {tested.dataset_size} samples, {tested.samples_scanned} scanned for hard ones"
+    data += f" and {tested.samples_swept} swept"
+    seeds = f"{tested.seeds} seed{'s' * (tested.seeds != 1)}"
+    return f"up to {tested.steps} steps{ranks}, {seeds}, peak rate {tested.peak_lr:.3g}" + data * bool(
+        tested.dataset_size
     )
 
 

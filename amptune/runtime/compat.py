@@ -16,6 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 HALF = (torch.float16, torch.bfloat16)
 _BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
+SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # the class that has the methods
+_is_compiling: Any = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 _DYNAMO_TRACES_REGIONS = torch.__version__ >= "2.10"  # the oldest on which this is tested
 
 
@@ -49,6 +51,20 @@ def set_autocast_everywhere(enabled: bool, dtype: torch.dtype) -> None:
         torch.set_autocast_enabled(enabled)
         torch.set_autocast_cpu_enabled(enabled)
         torch.set_autocast_gpu_dtype(dtype)
+
+
+def set_cuda_autocast(enabled: bool, dtype: torch.dtype) -> None:
+    if _BY_DEVICE:
+        torch.set_autocast_enabled("cuda", enabled)
+        torch.set_autocast_dtype("cuda", dtype)
+    else:
+        torch.set_autocast_enabled(enabled)
+        torch.set_autocast_gpu_dtype(dtype)
+
+
+def in_compiled_code() -> bool:
+    """On any torch, unlike `is_compiling`."""
+    return _is_compiling()
 
 
 def in_backward() -> bool:

@@ -58,6 +58,15 @@ def code_of(function: FunctionType) -> CodeType:
     return function.__dict__.get(_ORIGINAL, function).__code__
 
 
+def module_name(function: FunctionType) -> str:
+    """A script goes by the name under which it would be imported."""
+    home = function.__globals__
+    if home.get("__name__") != "__main__":
+        return str(home.get("__name__"))
+    stem = Path(home.get("__file__") or ".").stem
+    return home["__spec__"].name if home.get("__spec__") else stem if stem.isidentifier() else "__main__"
+
+
 def live_functions() -> list[FunctionType]:
     return [item for item in gc.get_objects() if type(item) is FunctionType]
 

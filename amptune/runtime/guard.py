@@ -82,7 +82,7 @@ class Guard:
         self._attributes: ModuleState | None = None  # found at the first step, when weights are loaded and placed
         self._buffers: FiniteBuffers | None = None
         self._parameters: dict[str, nn.Parameter] = {}
-        self._start: Start | None = None
+        self.start: Start | None = None
         self._previous: Start | None = None
         self._scales, self._zeros = ScaleHistory(), ZeroHistory()
         self._unseen: Start | None = None  # a step whose gradients have not been looked at yet
@@ -99,7 +99,7 @@ class Guard:
 
     @property
     def in_step(self) -> bool:
-        return self._start is not None
+        return self.start is not None
 
     @contextmanager
     def step(self, batch: Any) -> Iterator[None]:
@@ -121,14 +121,14 @@ class Guard:
             self._catch_up()
             # The loss may pop from the batch, so its outermost containers are copied.
             kept = map_contents(batch, _shallow) if isinstance(batch, Mapping) else _shallow(batch)
-            self._start = Start(self.steps, kept, self._attributes.capture(), RandomState.capture())
+            self.start = Start(self.steps, kept, self._attributes.capture(), RandomState.capture())
             if self._rescue is not None:
-                self._rescue.keep(self._start, self._weights)
+                self._rescue.keep(self.start, self._weights)
         self.steps += 1
 
     def check(self, losses: Any) -> Any:
         """Call with the loss, or a dict of its terms, before the optimizer steps. Returns them unchanged."""
-        start, self._start = self._start, None
+        start, self.start = self.start, None
         if start is None:
             raise AmptuneError("call guard.check once inside `with guard.step(batch):`")
         named = losses if isinstance(losses, Mapping) else {"loss": losses}
@@ -148,7 +148,7 @@ class Guard:
 
     def failed(self, error: Exception) -> None:
         """The forward pass raised. Other ranks are not waited for: they may be inside a collective."""
-        start, self._start = self._start, None
+        start, self.start = self.start, None
         if start is None or isinstance(error, torch.cuda.OutOfMemoryError) or self._save_if_device_failed(error):
             return
         self._save(f"the forward pass raised {type(error).__name__}: {error!s:.200}", start)

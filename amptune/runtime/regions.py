@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from amptune.errors import AmptuneError, suggest
 from amptune.formats import allowlist as allowlist_file
-from amptune.formats.allowlist import Region
+from amptune.formats.allowlist import LOOP, Region
 from amptune.runtime import compat, functions, half_weights, tf32
 from amptune.runtime.upcast import Upcast
 
@@ -75,6 +75,10 @@ def fired() -> frozenset[Region]:
     return frozenset(_fired)
 
 
+def note_fired(region: Region) -> None:
+    _fired.add(region)
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The user's model inside DDP and `torch.compile`."""
     while True:
@@ -96,6 +100,10 @@ def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _targets(root: nn.Module, region: Region) -> list[Any]:
+    if region == LOOP:
+        if not getattr(root, "has_loop", False):
+            raise AmptuneError("this allowlist keeps a script's own loop in fp32, which only `amptune run` can do")
+        return []
     try:
         if region.kind == "function":
             return functions.resolve(region.target)
@@ -120,7 +128,7 @@ def _follow_weights(root: nn.Module) -> None:
     if half and applied(root):
         vars(root)[_APPLIED].half = True
     for region in applied(root) if half else ():  # a function serves other models too, so it never goes back
-        for function in functions.resolve(region.target) if region.kind == "function" else ():
+        for function in _targets(root, region) if region.kind == "function" else ():
             if call := functions.rerouted_through(function):
                 call.widens_weights = True
 

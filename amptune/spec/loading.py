@@ -1,7 +1,7 @@
 """Turn a file into a `Spec`, or into errors that give file, line, key and fix."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,6 +12,7 @@ from amptune.formats import yaml_text
 from amptune.formats.allowlist import regions_at
 from amptune.formats.files import encodable, relative
 from amptune.formats.yaml_text import Document
+from amptune.spec.command import as_command, name_of, split_variables
 from amptune.spec.model import Spec, WorkloadSpec, file_of
 
 _USUAL_NAMES = {"learning_rate": "lr", "min": "low", "max": "high", "n_trials": "trials", "dtype": "precision"}
@@ -32,13 +33,27 @@ def load_spec(path: Path, find: Callable[[Path], Path] | None = None) -> tuple[S
     def absolute(key: str, given: str) -> str:
         try:
             found = (find or folder.joinpath)(Path(given).expanduser()).resolve()
-            if found.is_file():
+            if found.is_dir() if key == "folder" else found.is_file():
                 return str(found)
         except (OSError, RuntimeError, ValueError):
             found = Path(given)
-        raise document.error(("workload", key), f"no such file: {found} (paths are relative to the spec)")
+        raise document.error(
+            ("workload", key),
+            f"no such {'folder' if key == 'folder' else 'file'}: {found} (paths are relative to the spec)",
+        )
 
-    return spec.model_copy(update={"workload": with_paths(spec.workload, absolute)}), document
+    workload = spec.workload
+    if workload.kind == "script" and workload.folder is None:
+        workload = workload.model_copy(update={"folder": "."})
+    return spec.model_copy(update={"workload": with_paths(workload, absolute)}), document
+
+
+def spec_of_command(words: Sequence[str]) -> tuple[Spec, Document]:
+    """For a command that is given with no spec. It runs from the present folder."""
+    if not split_variables(words)[1]:
+        raise AmptuneError("give the training command after `--`, as in: amptune search -- python train.py --amp")
+    workload = WorkloadSpec(kind="script", command=as_command(words), folder=str(Path.cwd()))
+    return Spec(name=encodable(name_of(words)), workload=workload), Document("the command")
 
 
 def from_document(document: Document) -> Spec:
@@ -75,7 +90,7 @@ def with_paths(workload: WorkloadSpec, convert: Callable[[str, str], str]) -> Wo
     for key, value in workload:
         if key in ("factory", "setup") and value and (file := file_of(value)):
             changes[key] = f"{convert(key, str(file))}:{value.rpartition(':')[2]}"
-        elif key in ("config", "checkpoint") and value and "://" not in value and "::" not in value:
+        elif key in ("config", "checkpoint", "folder") and value and "://" not in value and "::" not in value:
             changes[key] = convert(key, value)
     return workload.model_copy(update=changes)
 

@@ -1,10 +1,12 @@
 """The keys of a spec. docs/spec.md describes each."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from amptune.spec.command import words_of
 from amptune.spec.settings import Count, Frozen, Number, Positive, Precision, RegionEntry, Settings, Weight
 
 T = TypeVar("T")
@@ -55,11 +57,21 @@ class Range(Section):
 
 
 class WorkloadSpec(Section):
-    kind: Annotated[Literal["torch", "mmdet", "detectron2"], BeforeValidator(lambda v: str(v).lower())]
+    kind: Annotated[Literal["torch", "mmdet", "detectron2", "script"], BeforeValidator(lambda v: str(v).lower())]
     factory: str | None = None
     config: str | None = None
     setup: str | None = None
     checkpoint: str | None = None
+    command: str | None = None
+    folder: str | None = None  # that the command runs from
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _one_line(cls, value: object) -> object:
+        command = shlex.join(map(str, value)) if isinstance(value, list) else value
+        if isinstance(command, str):
+            words_of(command)
+        return command
 
     @field_validator("factory", "setup")
     @classmethod
@@ -71,9 +83,11 @@ class WorkloadSpec(Section):
 
     @model_validator(mode="after")
     def _fits_kind(self) -> "WorkloadSpec":
-        needed, other = ("factory", "config") if self.kind == "torch" else ("config", "factory")
-        if getattr(self, other) is not None:
-            raise ValueError(f"kind {self.kind} takes `{needed}`, not `{other}`")
+        needed = {"torch": "factory", "script": "command"}.get(self.kind, "config")
+        others = ["factory", "config", "command", *(("setup", "checkpoint") if self.kind == "script" else ["folder"])]
+        for other in others:
+            if other != needed and getattr(self, other) is not None:
+                raise ValueError(f"kind {self.kind} takes `{needed}`, not `{other}`")
         if getattr(self, needed) is None:
             raise ValueError(f"kind {self.kind} needs `{needed}`")
         return self
@@ -119,6 +133,7 @@ class Budget(Section):
     memory_gb: Positive | None = None
     scan_seconds: Positive = 30.0
     hang_seconds: Positive | None = None
+    first_step_seconds: Positive = 300.0  # for a script to reach its optimizer
 
 
 class Slurm(Section):

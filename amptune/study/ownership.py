@@ -29,6 +29,8 @@ _OF_A_JOB = (
     "reads.jsonl",
     "lease",
     "slurm",
+    "script-files",
+    "refused.txt",
 )
 
 
@@ -53,7 +55,7 @@ class OwnFiles:
             taken += (
                 []
                 if (self.path / ".lock").exists()
-                else [self.path / "jobs" / job for job in ("inspect", "emit", "time")]
+                else [self.path / "jobs" / job for job in ("read", "inspect", "emit", "time")]
             )
         if foreign := [str(file.relative_to(self.path)) for file in taken if os.path.lexists(file)]:
             raise AmptuneError(

@@ -1,10 +1,11 @@
 """The records of a study. Their JSON is a stored format: add fields with defaults, never change one."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from amptune.formats.files import encodable
+from amptune.spec.command import placeholders
 from amptune.spec.model import Budget
 from amptune.spec.settings import RegionEntry, Settings
 
@@ -147,6 +148,31 @@ class HardSamples(Record):
     crowd: bool  # also probe a whole batch of them
 
 
+class Script(Record):
+    """What watching a script's first steps has shown."""
+
+    loop: tuple[str, int]  # the file and line of its training loop
+    optimizers: int  # that step in one step
+    iterations: int  # of the loop, in one step
+    precision: str  # its own
+    scaler: bool  # whether it scales its loss
+    ranks: int = 1
+    rate: float = 0.0  # its highest
+    built_rate: float = 0.0  # the highest that an optimizer was built with
+    peaks: tuple[tuple[float, ...], ...] = ()  # of each optimizer's parameter groups
+    first_share: float = 1.0  # of the peak, at the first step
+    warmup_steps: int = 0
+    indexable: bool = False  # other samples can be put into its steps
+
+    def rates_and_weights(self, settings: Settings, command: str, pinned: bool) -> dict[str, Any]:
+        """What no placeholder does, and must be done inside the script. `pinned` overrules the script's own rate."""
+        named = placeholders(command)
+        weights = {key: weight for key, weight in settings.loss_weights.items() if key not in named and weight != 1}
+        if "lr" in named or not self.rate:
+            return {"loss_weights": weights}
+        return {"rate_factor": settings.lr / self.rate, "built_rate": self.built_rate * pinned, "loss_weights": weights}
+
+
 class Facts(Record):
     """What inspecting the workload found, before any trial."""
 
@@ -161,6 +187,7 @@ class Facts(Record):
     true_twins: bool = True  # False if the workload runs only with the half types that it asks for
     adaptive: bool = False  # Adam-like: the rate scales with the square root of the batch size
     sources: dict[str, str] = {}  # digests of the user's own modules, and of the resolved framework config
+    script: Script | None = None
     data_digest: str = ""  # of the scanned samples
     first_losses: tuple[float, ...] = ()  # in fp32, untrained
     seconds: float = 0.0  # to build the workload and take a step

@@ -38,6 +38,8 @@ def measure(live: LiveTask, start: Snapshot, batch_ids: Sequence[BatchId]) -> Fo
         share = meter.half_share if share is None else share  # of a step that raises, as far as it got
     if share is None and peak is not None:  # a model without matrix products
         share = float(live.mode.half is not None)
+    if peak is not None and not live.backend.emulated and not torch.cuda.max_memory_allocated():
+        peak, untested = None, "the memory that a step needs: this device keeps no memory statistics"
     return Footprint(share, None if peak is None else peak / GB, untested)
 
 
@@ -50,14 +52,14 @@ def _one_step(live: LiveTask, batch_id: BatchId, meter: Meter) -> int:
     passes = meter.peak_bytes if live.backend.emulated else torch.cuda.max_memory_allocated()
     with live.backend.arithmetic(live.mode) if live.mode.half_weights else nullcontext():
         optimizer.step()
-    weights = _size(live.parameters.values())
-    optimizer_state = _size(health.state_of(live, optimizer).values()) - weights
+    weights = size_of(live.parameters.values())
+    optimizer_state = size_of(health.state_of(live, optimizer).values()) - weights
     # From the second step on the optimizer's state exists during both passes; DDP adds gradient buckets.
     held = optimizer_state + (weights if live.settings.gpus > 1 else 0)
     if live.backend.emulated:
-        return passes + held + weights + _size(live.model.buffers())
+        return passes + held + weights + size_of(live.model.buffers())
     return max(passes + held, torch.cuda.max_memory_allocated())
 
 
-def _size(tensors: Iterable[torch.Tensor]) -> int:
+def size_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

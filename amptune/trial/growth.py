@@ -9,7 +9,7 @@ from dataclasses import replace
 from amptune.diagnosis.headroom import HORIZON, LIMIT, REGION_BELOW, PeakTrend
 from amptune.diagnosis.trace.sites import Site
 from amptune.diagnosis.twin import Comparison, Twins
-from amptune.trial.loop import Loop
+from amptune.trial.training import Training
 from amptune.workloads.steps.live_task import TaskStep
 
 SHORTEST_STRETCH = 20  # steps; momentum of 0.9 carries a jump on for about as long
@@ -27,17 +27,17 @@ def stretch_of(steps: int) -> int:
 
 
 def plateau(
-    twins: Twins, loop: Loop, probes: Sequence[TaskStep], sites: Collection[Site]
+    twins: Twins, loop: Training, probes: Sequence[TaskStep], sites: Collection[Site]
 ) -> tuple[list[Comparison], list[Comparison]] | None:
     """`probes` before and after the first stretch in which all `sites` level off. Any trouble gives None.
 
-    `loop` is new and at the first weights: going on with a fresh optimizer would lose the jump's momentum.
+    `loop` has never lost its optimizer's state: going on with a fresh one would lose the jump's momentum.
     """
     live, stretch = loop.live, stretch_of(loop.steps)
     before: list[Comparison] = []
     for count in range(1, STRETCHES + 1):
         while loop.number < count * stretch:
-            if (bad := loop.advance()) is not None and bad.kind != "skip":
+            if ((bad := loop.advance()) is not None and bad.kind != "skip") or getattr(loop, "over", False):
                 return None
         now = replace(live.snapshot(), random=probes[0].start.random)
         after = [twins.compare(replace(step, start=now), live.added_regions, silent=False) for step in probes]

@@ -48,6 +48,7 @@ class FixedBatches:
         self.level = max(abs(self._total(self.before)), LOSS_UNIT)
         self._trigger = EXPLODED * self.level
         self._high_steps = 0
+        self.may_rise = False  # its terms oppose each other, so that only an explosion counts
 
     def losses(self, at: Snapshot | None = None) -> Losses:
         """In fp32, with the model as it is now or was `at` a snapshot."""
@@ -81,7 +82,7 @@ class FixedBatches:
             if is_out_of_memory(error):
                 raise
             return f"batches that ran at the start now raise {type(error).__name__}: {error}", ""
-        if self._total(now) <= factor * self.level:
+        if self._total(now) <= (EXPLODED if self.may_rise else factor) * self.level:
             return None
         rises = {name: _typical(now[name]) * self.live.settings.weight(name) for name in now}
         term = max(rises, key=lambda name: rises[name])

@@ -94,8 +94,8 @@ def missing_term(term: str, message: str, **fields: Any) -> Finding:
 
 
 def unused_parameters(live: LiveTask, used: Container[str], where: str, **fields: Any) -> Finding | None:
-    unused = [name for name, parameter in live.parameters.items() if parameter.requires_grad and name not in used]
-    if not unused or live.task.find_unused_parameters:
+    needed = live.must_be_used()
+    if not (unused := [name for name in live.parameters if name in needed and name not in used]):
         return None
     listed = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
     return Finding(

@@ -28,6 +28,7 @@ from amptune.trial.health import BadStep, FixedBatches
 from amptune.trial.loop import Loop
 from amptune.trial.ranks import RankFault, Ranks
 from amptune.trial.sweep import Sweep
+from amptune.trial.training import Training
 from amptune.trial.warmup import Warmup
 from amptune.workloads.steps import batches
 from amptune.workloads.steps.batches import BatchId, SampleError
@@ -51,6 +52,8 @@ class Reporter:
 
 
 class Trial:
+    has_dataset = True  # that can be indexed
+
     def __init__(
         self, live: LiveTask, plan: Plan, hard: Sequence[HardSamples], reporter: Reporter | None = None
     ) -> None:
@@ -61,7 +64,7 @@ class Trial:
         self.ordinary, self.hardest = self._batches(self.twin_batch)
         self.hard_samples = list(dict.fromkeys(group.samples[0] for group in hard))
         self.is_control = not (plan.measure or plan.repairs or plan.margin)
-        self.loop: Loop | None = None
+        self.loop: Training | None = None
         self.compared: Sequence[Comparison] = ()  # by the latest probe
         self.untrained: dict[Regions, Sequence[Comparison]] = {}  # the probes at the first weights
         self.warnings: dict[object, Finding | None] = {}
@@ -146,12 +149,10 @@ class Trial:
             return fixed
         if not (risen := fixed.risen(at=saved.start)):
             verdict = self._probe([saved], silent=False) or self._probe([replace(saved, same_dropout=True)])
-            if verdict or self.cure.regions or (earlier := getattr(saved, "weights_from", None)) is None:
+            if verdict or self.cure.regions or (doubt := getattr(saved, "doubt", None)) is None:
                 return verdict
-            self.untested[f"step {saved.number}"] = (
-                f"step {saved.number} at its own weights: the file has those of step {earlier}"
-            )
-            message = f"the batch passes at the weights of step {earlier}, so the fault lay in the later ones"
+            self.untested[f"step {saved.number}"] = f"step {saved.number} just as it failed: {doubt}"
+            message = f"the saved step passes, but {doubt}"
             advice = "look at the loss before the failure: if it rose, lower the learning rate"
             return (
                 None
@@ -235,6 +236,9 @@ class Trial:
         frozen = explain.frozen_weights(live, health.unmoved(live, loop.optimizer, self.start))
         loop.optimizer.state.clear()  # twice the model under Adam, and no probe needs it
         live.zero_grad()
+        return self._judge_training(loop, fixed, early) or (Verdict("not-learning", frozen) if frozen else None)
+
+    def _judge_training(self, loop: Training, fixed: FixedBatches, early: Snapshot) -> Verdict | None:
         try:
             after = fixed.losses()
         except Exception as error:
@@ -242,11 +246,11 @@ class Trial:
                 raise
             after = {}  # `risen` then meets the error again, and words it
         if risen := fixed.risen(now=after):
-            exploded = BadStep("explosion", risen[0], plan.steps, term=risen[1] or None)
+            exploded = BadStep("explosion", risen[0], loop.number, term=risen[1] or None)
             return Verdict("diverged", explain.divergence(exploded, loop.peak_lr))
         self._note_losses(fixed, after, early)
         self.measured.update(loop.speed())
-        return Verdict("not-learning", frozen) if frozen else None
+        return None
 
     def _note_losses(self, fixed: FixedBatches, after: health.Losses, early: Snapshot) -> None:
         """Record what the search needs to judge whether this training learned."""
@@ -255,6 +259,9 @@ class Trial:
         broken = ", ".join(name for name in both if name not in after)
         self.untested["learning"] = broken and f"whether {broken} improved: it is not finite on some fixed batches"
         self.measured.update(loss_before={name: fixed.before[name] for name in after}, loss_after=after)
+        self._look_for_opponents(fixed, after, early)
+
+    def _look_for_opponents(self, fixed: FixedBatches, after: health.Losses, early: Snapshot) -> None:
         risen = opposition.rises(self.live, fixed.before, after)
         # The control always looks. A later trial looks again if its loss rose, as an opponent may only show then.
         if self.plan.ranks == 1 and (self.is_control or sum(risen.values()) > SUSPECT_RISE):
@@ -275,20 +282,20 @@ class Trial:
                 raise
             self.untested[what] = f"{what}, since the check raised {explain.raised(error)}"
 
-    def _explain(self, bad: BadStep, loop: Loop) -> Verdict | None:
+    def _explain(self, bad: BadStep, loop: Training) -> Verdict | None:
         """Tell a precision fault, which a region may cure, from a rate that is too high and from a crash."""
         live, before = self.live, self.cure.regions
         if isinstance(bad.error, RankFault):
             return Verdict("rank-fault", bad.error.finding)
-        if bad.error and (_ends_the_trial(bad.error) or not (bad.steps or loop.ranks)):
+        if bad.error and (_ends_the_trial(bad.error) or (not bad.steps and loop.rank is None)):
             raise bad.error
         diverged = explain.divergence(bad, loop.peak_lr)
-        if loop.ranks is not None:  # replays would leave the other ranks' collectives unanswered
+        if loop.rank is not None:  # replays would leave the other ranks' collectives unanswered
             if bad.error is not None:
-                return Verdict("crash", explain.crash(live, bad, loop.ranks.rank))
-            return Verdict("diverged", diverged.model_copy(update={"rank": loop.ranks.rank}))
+                return Verdict("crash", explain.crash(live, bad, loop.rank))
+            return Verdict("diverged", diverged.model_copy(update={"rank": loop.rank}))
         if bad.kind == "state" and live.mode.half_weights:
-            return Verdict("diverged", explain.broken_optimizer(live, loop.optimizer, bad))
+            return Verdict("diverged", explain.broken_optimizer(live, loop.optimizers[0], bad))
         if not bad.steps:
             return Verdict("diverged", diverged)
         self.reporter.provisional(self._record(Verdict("diverged", diverged)))  # a replay may kill the process
@@ -298,9 +305,9 @@ class Trial:
             return verdict
         return Verdict("crash", explain.crash(live, bad)) if bad.error else Verdict("diverged", diverged)
 
-    def _probe_bad_step(self, bad: BadStep, loop: Loop) -> Verdict | None:
+    def _probe_bad_step(self, bad: BadStep, loop: Training) -> Verdict | None:
         """A run that is blowing up overflows fp16 before fp32; an allowlist must not hide that."""
-        if not (bad.number and (risen := loop.fixed.risen(at=bad.steps[0].start))):
+        if not (bad.number and loop.fixed and (risen := loop.fixed.risen(at=bad.steps[0].start))):
             return self._probe(bad.steps, silent=False)
         if bad.kind == "skip":
             return None
@@ -316,7 +323,7 @@ class Trial:
         if verdict := self._probe(probes := self._probes(trained, plan.steps)):
             return verdict
         compared, swept = self.compared, list[Comparison]()
-        if plan.sweep_seconds and "samples_swept" not in self.measured:
+        if plan.sweep_seconds and self.has_dataset and "samples_swept" not in self.measured:
             sweep = Sweep(live, plan.sweep_seconds, plan.seed, self.twin_batch)
             for step in sweep.suspects(trained, plan.steps, max(self.twins.scale / 16, min(self.twins.scale, 1.0))):
                 if verdict := self._probe([step], silent=False):
@@ -327,8 +334,7 @@ class Trial:
                 return Verdict("rank-fault", sweep.rank_fault)
         if finding := self._frozen_state(trained):
             return Verdict("not-learning", finding)
-        if live.task.evaluate is not False and live.mode.half:
-            steps = [replace(step, training=False) for step in probes[ORDINARY_PROBES - 1 :]]
+        if live.mode.half and (steps := self._evaluations(probes)):
             if failed := [step for step in steps if not self.twins.of(step).ok]:  # many models give no loss in eval
                 self.untested["evaluation"] = (
                     f"evaluation mode on {len(failed)} of {len(steps)} batches, where in fp32 too "
@@ -340,6 +346,16 @@ class Trial:
             self.measured["evaluated"] = bool(steps)
         fp16 = live.mode.half == "float16"
         return self._check_headroom(probes, compared, swept) if fp16 and self.cure.regions == before else None
+
+    def _evaluations(self, probes: list[TaskStep]) -> list[TaskStep]:
+        wanted = self.live.task.evaluate is not False
+        return [replace(step, training=False) for step in probes[ORDINARY_PROBES - 1 :] if wanted]
+
+    def _train_on(self, done: Training) -> Training:
+        """A training that will pass where `done` ended with the optimizer's state that it had there."""
+        assert isinstance(done, Loop) and done.fixed is not None
+        self.live.rewind(self.start)
+        return Loop(self.live, done.warmup, done.fixed, done.steps, self.plan.seed, self.hard_samples)
 
     def _frozen_state(self, trained: Snapshot) -> Finding | None:
         if not (self.live.mode.half and (homes := stored.half_state(self.live.model))):
@@ -364,9 +380,7 @@ class Trial:
         trend = growth.trend_of(first, trained, others, self.plan.steps)
         self.measured["headroom"] = trend.table()
         if (done := self.loop) and (sites := trend.climbing()):
-            self.live.rewind(self.start)
-            again = Loop(self.live, done.warmup, done.fixed, done.steps, self.plan.seed, self.hard_samples)
-            if level := growth.plateau(self.twins, again, probes, sites):
+            if level := growth.plateau(self.twins, self._train_on(done), probes, sites):
                 (first, trained), others = level, [*first, *trained, *others]
                 trend = growth.trend_of(first, trained, others, growth.stretch_of(done.steps))
         if (limit := trend.limit()) and self.plan.cure:

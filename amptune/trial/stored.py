@@ -164,11 +164,8 @@ class StoredState:
 
     def _step(self, mode: Mode, watch: OperatorMode | None = None) -> None:
         live, batch = self.live, self.live.load(self.batch_id)
-        optimizer = live.optimizer() if self.optimizer_too else None
         with seeded(self.batch_id.seed), live.backend.arithmetic(mode), watch or ExitStack():
-            live.forward(batch, mode)
-            if optimizer is not None:
-                optimizer.step()  # without gradients, so that it trains nothing
+            live.run_updates(batch, mode, self.optimizer_too)
 
     def _tensors(self) -> State:
         """Looked up afresh, since a step may replace a tensor, or drop it."""

@@ -63,7 +63,7 @@ class Sweep:
             began = time.monotonic()
             positions = range(self._position, self._position + self._batch_size)
             batch_id = BatchId(tuple(self._order[i % len(self._order)] for i in positions), self._position)
-            step = TaskStep(self.live, start, batch_id, number, same_dropout=False)
+            (step,) = self.live.steps(start, [batch_id], number=number, same_dropout=False)
             sentinel = _Sentinel()
             result = step.run(Replay(mode, loss_scale=scale, watch=sentinel if mode.half else None))
             self._position += self._batch_size
@@ -87,6 +87,6 @@ class Sweep:
     def _breaks_ranks(self, step: TaskStep, result: StepResult) -> Finding | None:
         live, where = self.live, f"on {step.samples().description}"
         self._terms = self._terms or frozenset(result.terms)
-        if odd := sorted(self._terms ^ result.terms.keys()):
+        if live.terms_must_match and (odd := sorted(self._terms ^ result.terms.keys())):
             return missing_term(odd[0], f"the loss term {odd[0]} comes and goes with the data, as {where}")
         return unused_parameters(live, result.grads, where)

@@ -17,6 +17,7 @@ from amptune.launch.protocol import Launcher
 from amptune.launch.slurm import SlurmLauncher
 from amptune.launch.supervisor import Supervisor
 from amptune.spec import Space, Spec, load_spec
+from amptune.spec.loading import spec_of_command
 from amptune.study import folder as study_folder
 from amptune.study.folder import StudyFolder
 from amptune.study.ownership import OwnFiles, clear_job, is_result
@@ -24,14 +25,15 @@ from amptune.study.reads import Reads
 from amptune.study.records import Facts, Manifest, Result
 from amptune.tuning import resume
 from amptune.tuning.progress import Progress
-from amptune.worker.jobs import Job
+from amptune.worker.jobs import Job, Reply
 from amptune.workloads.kinds import outputs_of
 
 PathLike = str | os.PathLike[str]
+Source = PathLike | Sequence[str]  # a spec's path, or the words of a training command
 
 
 def search(
-    spec: PathLike,
+    spec: Source,
     out: PathLike | None = None,
     *,
     jobs: int = 1,
@@ -42,11 +44,12 @@ def search(
 ) -> Result:
     """Search for a stable config, and write the study to `out` (default `studies/<name>/`).
 
-    Run again, it resumes; with `fresh` it moves the earlier study to a folder beside it, and starts anew.
+    `spec` is the path of a spec, or a training command as a list of words. Run again, it resumes;
+    with `fresh` it moves the earlier study to a folder beside it, and starts anew.
     `jobs` trials run side by side, and `replay` lists files from `Guard` that the allowlist must cover.
     A `launcher` that several searches share saves each its start-up. Bad input raises `AmptuneError`.
     """
-    loaded, document = load_spec(Path(spec))
+    loaded, document = _load(spec)
     if jobs < 1:
         raise AmptuneError("jobs must be at least 1")
     folder, progress = StudyFolder(study_path(loaded.name, out).absolute()), progress or Progress()
@@ -61,12 +64,23 @@ def search(
         except resume.OtherStudy as error:
             options = [*["--out", out] * (out is not None), *["--jobs", jobs] * (jobs > 1)]
             options += [word for file in replay for word in ("--replay", file)]
-            command = shlex.join(map(str, ["amptune", "search", "--fresh", *options, spec]))
+            command = shlex.join(
+                map(
+                    str,
+                    [
+                        "amptune",
+                        "search",
+                        "--fresh",
+                        *options,
+                        *([spec] if isinstance(spec, str | os.PathLike) else ["--", *spec]),
+                    ],
+                )
+            )
             raise AmptuneError(f"{error}\nTo set that study aside and search again, run: {command}") from None
 
 
 def diagnose(
-    spec: PathLike,
+    spec: Source,
     out: PathLike | None = None,
     *,
     replay: PathLike | None = None,
@@ -74,7 +88,7 @@ def diagnose(
     launcher: Launcher | None = None,
 ) -> Result:
     """Judge the base config as it is, or the step that `Guard` saved in `replay`. `out` gets `result.json`."""
-    loaded, document = load_spec(Path(spec))
+    loaded, document = _load(spec)
     target = None if out is None else StudyFolder(Path(out).expanduser())
     if target is not None and (target.manifest_file.exists() or target.journal_file.exists()):
         raise AmptuneError(f"{out} is a study, whose result.json must stay: give another --out")
@@ -89,6 +103,10 @@ def diagnose(
     return result
 
 
+def _load(spec: Source) -> tuple[Spec, Document]:
+    return load_spec(Path(spec)) if isinstance(spec, str | os.PathLike) else spec_of_command(list(map(os.fspath, spec)))
+
+
 def study_path(name: str, out: PathLike | None) -> Path:
     if out is not None:
         return Path(out).expanduser()
@@ -98,10 +116,22 @@ def study_path(name: str, out: PathLike | None) -> Path:
 def inspect(
     spec: Spec, document: Document | None, supervisor: Supervisor, folder: Path, scan: bool, rescan: int = 0
 ) -> Facts:
-    clear_job(job := folder / "jobs" / "inspect")
-    reply = supervisor.run(Job(kind="inspect", spec=spec, scan=scan, rescan=rescan), job)
-    if reply.facts is None:
-        raise (document.error(reply.key, str(reply.error)) if reply.key and document else AmptuneError(reply.error))
+    clear_job(where := folder / "jobs" / "inspect")
+
+    def ask(job: Job) -> Reply:
+        reply = supervisor.run(job, where)
+        reply = supervisor.run(job.model_copy(update={"attempt": 1}), where) if reply.again else reply
+        if reply.error is not None:
+            raise (
+                document.error(reply.key, reply.error)
+                if reply.key and document and document.lines
+                else AmptuneError(reply.error)
+            )
+        return reply
+
+    script = ask(Job(kind="read", spec=spec)).script if spec.workload.kind == "script" else None
+    reply = ask(Job(kind="inspect", spec=spec, scan=scan, rescan=rescan, script=script))
+    assert reply.facts is not None
     return reply.facts.model_copy(update={"machine": supervisor.launcher.adapt(reply.facts.machine, reply.modules)})
 
 

@@ -20,6 +20,8 @@ from amptune.tuning.progress import Progress
 from amptune.tuning.space import SearchSpace
 from amptune.worker.jobs import Job
 
+MAX_RESTARTS = 6
+
 
 class OutOfTrials(Exception):
     """`budget.trials` is spent."""
@@ -132,7 +134,34 @@ class Runner:
         replays = tuple(self.replays[digest] for digest in plan.replays)
         job = Job(kind="trial", spec=self.spec, facts=self.facts, plan=plan, ranks=plan.ranks, replays=replays)
         folder = self.folder.trial_folder(number)
-        reply = self.supervisor.run(job, folder, lambda: self.progress.polled(number, folder))
-        if reply.record is None:
-            raise AmptuneError(reply.error)
-        return reply.record
+        earlier: list[TrialRecord] = []
+        while True:
+            reply = self.supervisor.run(job, folder, lambda: self.progress.polled(number, folder))
+            if reply.record is None:
+                raise AmptuneError(reply.error)
+            if not reply.again:
+                return _after(earlier, reply.record)
+            earlier.append(reply.record)
+            if len(earlier) > MAX_RESTARTS:
+                message = f"new precision faults still turned up after {MAX_RESTARTS} cures"
+                return _after(
+                    earlier,
+                    plan.ended("diverged", Finding(kind="overflow", message=message, advice="use bf16 or fp32")),
+                )
+            again = plan.model_copy(update={"settings": reply.record.settings})
+            job = job.model_copy(update={"plan": again, "attempt": job.attempt + 1})
+
+
+def _after(earlier: list[TrialRecord], last: TrialRecord) -> TrialRecord:
+    """One record for the runs of a script that had to be started again after each cure."""
+    if not earlier:
+        return last
+    cured = (finding for record in earlier for finding in record.findings if finding.cured_by)
+    return last.model_copy(
+        update={
+            "findings": (*last.findings, *cured) if last.cause else (*cured, *last.findings),
+            "added": tuple(region for record in (*earlier, last) for region in record.added),
+            "steps_run": sum(record.steps_run for record in (*earlier, last)),
+            "base_half_share": earlier[0].base_half_share or last.base_half_share,
+        }
+    )

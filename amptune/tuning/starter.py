@@ -1,6 +1,7 @@
 """`amptune init CONFIG`: a commented spec, with the config's real values."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,7 +10,7 @@ from amptune.errors import AmptuneError
 from amptune.formats.files import comment, relative, write_new
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings, Spec, WorkloadSpec
-from amptune.spec.loading import with_paths
+from amptune.spec.loading import spec_of_command, with_paths
 from amptune.tuning.api import inspect, scratch_folder, supervising
 from amptune.worker.jobs import Job
 from amptune.workloads.kinds import guess_kind, override_hints
@@ -42,6 +43,42 @@ def write_starter(config: str, folder: Path, setup: str | None) -> tuple[Path, s
             terms, problem = (), str(error)
     seen_from_there = with_paths(spec.workload, lambda _, path: relative(Path(path), folder))
     return write_new(folder / "base.yaml", _render(source, seen_from_there, reply.base, terms)), problem
+
+
+def write_script_starter(words: Sequence[str], folder: Path) -> Path:
+    spec, document = spec_of_command(words)
+    with scratch_folder(spec) as scratch, supervising(spec) as supervisor:
+        facts = inspect(spec, document, supervisor, scratch, scan=False)
+    base, text = facts.base, str(spec.workload.command)
+    precisions = list(dict.fromkeys([base.precision, "fp16", "bf16", "fp32"]))
+    low, high = (float(f"{base.lr * factor:.3g}") for factor in RATE_RANGE)
+    return write_new(
+        folder / "base.yaml",
+        f"""\
+# Run `amptune search base.yaml`.
+name: {inline(spec.name)}
+workload:
+  kind: script
+  command: {inline(text)}
+  folder: {inline(relative(Path.cwd(), folder))}   # that it runs from, as seen from this file
+
+# Read from the run: {base.precision}, a rate of {base.lr:.3g}, a batch of {base.batch_size} over {base.gpus} GPU(s).
+{comment("The loss terms are " + ", ".join(facts.terms) + ".")}\
+# To search another option, write it as a placeholder in the command, give its present value
+# in `base`, and list its choices in `space`:
+#   command: python train.py --batch-size {{batch_size_per_gpu}} --dice-weight {{dice}}
+#   base: {{batch_size: {base.batch_size}, overrides: {{dice: 5}}}}
+
+space:   # what may change; an axis left out keeps its value
+  precision: {inline(precisions)}   # in order of preference
+  lr: {inline({"low": low, "high": high})}   # moves only if the script's own rate fails
+  # batch_size: {inline([base.batch_size, 2 * base.batch_size])}
+  # overrides: {{dice: [1, 2, 5]}}
+
+budget: {{trials: 8, steps: 50}}   # also `minutes`, and `memory_gb` a GPU
+seed: 0
+""",
+    )
 
 
 def _render(source: Path, workload: WorkloadSpec, base: Settings, terms: tuple[str, ...]) -> str:

@@ -35,7 +35,7 @@ def _about_winner(search: Search, evidence: list[TrialRecord]) -> Iterator[str]:
         yield f"{facts.dataset_size - swept} samples were not swept; budget.scan_seconds buys more"
     explained = any(note.startswith("evaluation mode") for record in evidence for note in record.untested)
     if settings.mode.half and not explained and not any(record.evaluated for record in evidence):
-        yield "evaluation mode under autocast"
+        yield "evaluation mode under autocast" + ": none ran within the trials" * (facts.script is not None)
     if not search.judge_only and not (
         search.margin and search.margin.outcome in ("stable", "diverged", "not-learning")
     ):

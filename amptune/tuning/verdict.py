@@ -16,12 +16,15 @@ _WIDEN = {
     "not-learning": "widen space.lr",
     "frozen-state": "store that state in fp32",
     "out-of-memory": "add smaller values to space.batch_size, or more to space.gpus",
-    "untested": "see the finding, or add a count that this machine can run to space.gpus",
+    "untested": "see the finding",
     **dict.fromkeys(
         ("sampler", "unused-parameters", "rank-mismatch", "hang"),
         "mend the fault, or add other values to space.gpus or space.overrides",
     ),
     **dict.fromkeys(("optimizer", "frozen-weights"), "add fp16 or bf16 to space.precision"),
+    **dict.fromkeys(
+        ("scaled-gradient", "unscaled-backward", "missing-update", "no-scaler"), "mend that line of the loop"
+    ),
     **dict.fromkeys(("bad-sample", "singular-formula", "crash"), "mend it; precision is not the cause"),
 }
 

@@ -15,6 +15,7 @@ from amptune.launch.protocol import Launcher
 from amptune.launch.supervisor import Supervisor
 from amptune.report.html import study_page
 from amptune.spec import Settings, Spec, load_spec
+from amptune.spec.command import words_of
 from amptune.spec.loading import from_document
 from amptune.study.folder import REPORT_FILE, STABLE_FILE, StudyFolder
 from amptune.study.ownership import OwnFiles
@@ -40,7 +41,7 @@ def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None
     if (manifest := folder.manifest()) is None:
         raise AmptuneError(f"{folder.manifest_file} is missing: run the search again to write it")
     own = OwnFiles(folder, result.files)
-    spec, document = load_spec(folder.path / STABLE_FILE, partial(_find, own, manifest))
+    spec, document = load_spec(folder.path / STABLE_FILE, partial(find_from, own, manifest))
     given = from_document(document).workload.config
     moved = given is not None and "::" not in given and str((folder.path / given).resolve()) != spec.workload.config
     spec = spec.model_copy(update={"budget": spec.budget.model_copy(update={"steps": steps})})
@@ -53,7 +54,7 @@ def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None
         stated = facts.base
         if stated.gpus > facts.machine.max_ranks:
             raise AmptuneError(f"the config is for {stated.gpus} GPUs, and {facts.machine.max_ranks} can run here")
-        ranks = 1 if spec.workload.kind == "torch" else stated.gpus
+        ranks = stated.gpus if spec.workload.config else 1
         job = Job(
             kind="verify",
             spec=spec,
@@ -80,13 +81,18 @@ def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None
     return Verification(passed=passed, backend=facts.machine.backend, ranks=ranks, checks=checks)
 
 
-def _find(own: OwnFiles, manifest: Manifest, given: Path) -> Path:
+def find_from(own: OwnFiles, manifest: Manifest, given: Path) -> Path:
     """Where a path in stable.yaml leads, also if the study has moved away from the code."""
     known = [own.path / given, Path(own.ledger.home or own.path) / given]
     known = [Path(os.path.normpath(file.parent.resolve() / file.name)) for file in known]
     tail = Path(*(part for part in given.parts if part != ".."))
     guesses = [folder / tail for folder in (*own.path.resolve().parents, Path.cwd())]
     searched = manifest.identity.get(resume.DIGEST + given.name)
+    if given.name in ("", "..") or known[0].is_dir():  # a script's folder
+        at_home = own.ledger.home and own.ledger.home != str(own.path.resolve()) and known[1].is_dir()
+        words = manifest.identity.get("workload.command", "")
+        files = [word for word in words_of(str(words)) if word.endswith(".py")] if words else []
+        return known[bool(at_home) and not all((known[0] / file).exists() for file in files)]
     if known[0].is_file():
         return known[0]
     same = (file for file in (known[1], *guesses) if file.is_file() and digest(file) == searched)

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,9 +31,11 @@ from amptune.worker.device_failure import reply_after
 from amptune.worker.inspection import SpecMistake, inspect_workload
 from amptune.worker.jobs import Job, Reply
 from amptune.worker.reading import Watch
+from amptune.worker.script.jobs import carry_out
 from amptune.worker.timing import time_passes
 from amptune.worker.verification import verify
 from amptune.workloads.protocol import Workload, open_workload
+from amptune.workloads.script.session import Surroundings
 from amptune.workloads.steps import guard_file
 from amptune.workloads.steps.batches import SampleError
 
@@ -66,7 +69,7 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
     backend = None
     try:
         backend = replace(Backend.detect(rank if local_rank is None else local_rank), careful=job.careful)
-        reply = _dispatch(job, folder, rank, backend, heartbeat)
+        reply = _dispatch(job, folder, rank, backend, heartbeat, watch)
     except SpecMistake as error:
         reply = Reply(error=str(error), key=error.key)
     except AmptuneError as error:
@@ -97,14 +100,21 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _dispatch(job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]) -> Reply:
+def _dispatch(
+    job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None], watch: Watch
+) -> Reply:
+    is_script = job.spec.workload.kind == "script"
     gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
     if job.ranks > 1 or (
-        gpus > 1 and job.kind in ("inspect", "trial", "verify", "time")
+        gpus > 1 and not is_script and job.kind in ("inspect", "trial", "verify", "time")
     ):  # the user's code may call collectives
         ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend, job.spec.budget.hang_seconds)
     if job.facts is not None:
         backend = replace(backend, widens=job.facts.true_twins, own_halves=job.facts.own_halves)
+    if is_script:
+        written = partial(watch.note, written=True)
+        around = Surroundings(folder, folder / jobs.SCRIPT_FILES, backend, heartbeat, written, rank, job.ranks)
+        return carry_out(job, around, _reporter(folder, rank) if job.kind == "trial" else Reporter())
     workload = open_workload(job.spec.workload, backend.device)
     if job.kind == "read":
         return Reply(base=workload.complete(job.spec.base))
@@ -128,24 +138,31 @@ def _trial(
 ) -> TrialRecord:
     assert job.plan and job.facts
     live = build_task(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank, job.plan.true_fp32)
-    reporter = Reporter()
-    if rank == 0:
-        steps = (folder / study_folder.STEPS).open("a", buffering=1)
-
-        def log(entry: StepLog) -> None:
-            try:
-                steps.write(entry.model_dump_json() + "\n")
-            except OSError as error:
-                raise AmptuneError(f"cannot write {steps.name}: {error.strerror}") from error
-
-        def provisional(record: TrialRecord | None) -> None:
-            (folder / jobs.PROVISIONAL).unlink(missing_ok=True)
-            if record is not None:
-                study_folder.save(folder / jobs.PROVISIONAL, record)
-
-        reporter = Reporter(log, lambda: steps.truncate(0), provisional)
     steps_saved = [guard_file.load_step(Path(file), live) for file in job.replays]
-    return Trial(live, job.plan, job.facts.hard, reporter).run(steps_saved)
+    return Trial(live, job.plan, job.facts.hard, _reporter(folder, rank)).run(steps_saved)
+
+
+def _reporter(folder: Path, rank: int) -> Reporter:
+    if rank:
+        return Reporter()
+    steps = (folder / study_folder.STEPS).open("w", buffering=1)
+
+    def log(entry: StepLog) -> None:
+        try:
+            steps.write(entry.model_dump_json() + "\n")
+        except OSError as error:
+            raise AmptuneError(f"cannot write {steps.name}: {error.strerror}") from error
+
+    def restart() -> None:
+        steps.seek(0)
+        steps.truncate()
+
+    def provisional(record: TrialRecord | None) -> None:
+        (folder / jobs.PROVISIONAL).unlink(missing_ok=True)
+        if record is not None:
+            study_folder.save(folder / jobs.PROVISIONAL, record)
+
+    return Reporter(log, restart, provisional)
 
 
 def _reply_to(error: BaseException, job: Job, printed: str) -> Reply:
@@ -163,7 +180,9 @@ def _reply_to(error: BaseException, job: Job, printed: str) -> Reply:
         text += "\nbefore that it printed:\n" + "\n".join(printed.strip().splitlines()[-PRINTED_LINES:])[-2000:]
     if job.kind == "verify":
         return Reply(checks=(Check(name="training", expected="runs", found=text, passed=False),))
-    return Reply(error=f"the workload could not run:\n{text}")
+    return Reply(
+        error=f"the {'script fails by itself' if job.spec.workload.command else 'workload could not run'}:\n{text}"
+    )
 
 
 def _heartbeat(file: Path) -> Callable[[], None]:
@@ -181,3 +200,4 @@ def _heartbeat(file: Path) -> Callable[[], None]:
 
 if __name__ == "__main__":  # on a cluster's node, where there is no warm server
     execute(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    os._exit(0)  # a script's threads are still waiting

@@ -35,6 +35,7 @@ from amptune.worker.jobs import Job, Reply
 from amptune.workloads.protocol import Workload
 from amptune.workloads.steps import batches
 from amptune.workloads.steps.live_task import LiveTask
+from amptune.workloads.task import Task
 
 BATCHES_TRIED = 4  # an exception on all of them is a mistake in the code, not a bad sample
 SCAN_SHARE = 0.2  # of budget.minutes, at most
@@ -51,7 +52,7 @@ class SpecMistake(AmptuneError):
 
 
 @contextmanager
-def _about(*key: str) -> Iterator[None]:
+def about(*key: str) -> Iterator[None]:
     try:
         yield
     except AmptuneError as error:
@@ -63,7 +64,7 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
     base = workload.complete(spec.base)
     _check_space(workload, spec, base)
     live, terms, untested = _first_steps(workload, base, spec.seed, backend, heartbeat)
-    with _about("base", "fp32"):
+    with about("base", "fp32"):
         regions.apply(live.model, base.fp32)
     for section, patterns in (("base", base.loss_weights), ("space", spec.space.loss_weights)):
         for pattern in patterns:
@@ -71,13 +72,10 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
                 raise SpecMistake((section, "loss_weights", pattern), f"names no loss term; {suggest(pattern, terms)}")
     adaptive = bool({"betas", "eps", "alpha"} & live.optimizer().defaults.keys())
     warmup, seconds = len(Warmup.of(live).shape), time.monotonic() - began
-    limit = min(spec.budget.scan_seconds, SCAN_SHARE * 60 * (spec.budget.minutes or math.inf))
-    found = Scan(0, ())
-    if job.scan:
-        found = scan(live.task, math.inf if job.rescan else limit, spec.seed, heartbeat, job.rescan or None)
-    own, installed = _imported()
+    found = scan_for(job, live.task, heartbeat)
+    own, installed = imported()
     facts = Facts(
-        machine=_machine(workload, backend),
+        machine=machine(workload.versions(), backend),
         base=base,
         terms=tuple(terms),
         first_losses=tuple(value for value in terms.values() if math.isfinite(value)),
@@ -97,6 +95,14 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
     return Reply(facts=facts, modules=installed)
 
 
+def scan_for(job: Job, task: Task, heartbeat: Callable[[], None]) -> Scan:
+    if not job.scan:
+        return Scan(0, ())
+    budget = job.spec.budget
+    limit = min(budget.scan_seconds, SCAN_SHARE * 60 * (budget.minutes or math.inf))
+    return scan(task, math.inf if job.rescan else limit, job.spec.seed, heartbeat, job.rescan or None)
+
+
 def _check_space(workload: Workload, spec: Spec, base: Settings) -> None:
     for section, precisions in (("base", [base.precision]), ("space", spec.space.precision or [])):
         for precision in precisions:
@@ -104,11 +110,11 @@ def _check_space(workload: Workload, spec: Spec, base: Settings) -> None:
                 problem = f"{spec.workload.kind}'s trainer cannot run {precision}; choose from "
                 raise SpecMistake((section, "precision"), problem + ", ".join(workload.precisions))
     workload.load()
-    with _about("base", "overrides"):
+    with about("base", "overrides"):
         workload.check(base)
     for key, choices in spec.space.overrides.items():
         for choice in choices:
-            with _about("space", "overrides", key):
+            with about("space", "overrides", key):
                 workload.check(base.but(overrides={**base.overrides, key: choice}))
     batches, counts = spec.space.batch_size or [base.batch_size], spec.space.gpus or [base.gpus]
     if all(batch % count for batch in batches for count in counts):
@@ -185,7 +191,7 @@ def _take_steps(live: LiveTask, seed: int) -> dict[str, float]:
     return terms
 
 
-def _imported() -> tuple[dict[str, str], tuple[str, ...]]:
+def imported() -> tuple[dict[str, str], tuple[str, ...]]:
     """Digests of the user's own modules, and the names of the installed ones."""
     own, installed = {}, []
     for name, module in list(sys.modules.items()):
@@ -198,9 +204,9 @@ def _imported() -> tuple[dict[str, str], tuple[str, ...]]:
     return own, tuple(installed)
 
 
-def _machine(workload: Workload, backend: Backend) -> Machine:
+def machine(libraries: dict[str, str], backend: Backend) -> Machine:
     versions = {"amptune": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
-    versions.update(workload.versions())
+    versions.update(libraries)
     if backend.emulated:
         hardware = f"{platform.machine()} CPU, {os.cpu_count()} cores"
         return Machine(backend="emulated", hardware=hardware, max_ranks=MAX_CPU_RANKS, versions=versions)

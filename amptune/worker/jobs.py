@@ -5,11 +5,12 @@ from typing import Literal
 
 from amptune.spec import Settings, Spec
 from amptune.study.plan import Plan
-from amptune.study.records import Check, Facts, Record, TrialRecord
+from amptune.study.records import Check, Facts, Record, Script, TrialRecord
 
 JOB = "job.json"
 PROVISIONAL = "provisional.json"
 RENDEZVOUS = "rendezvous"
+SCRIPT_FILES = "script-files"
 CANNOT_WRITE = 174  # the exit status of a worker that could not leave its reply
 # Trials trace eagerly, and asking whether there is a GPU must not spoil a later fork.
 WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONHASHSEED": "0"}
@@ -27,6 +28,8 @@ class Job(Record):
     rescan: int = 0  # scan just so many samples, to compare them with an earlier scan
     ranks: int = 1
     careful: bool = False  # its first run ended in a device-side assert
+    script: Script | None = None  # what a job of the kind "read" found
+    attempt: int = 0  # at reading a script
     timed: tuple[Settings, ...] = ()
 
 
@@ -44,6 +47,8 @@ class Reply(Record):
     checks: tuple[Check, ...] = ()
     speeds: tuple[float | str, ...] = ()  # samples a second, or why they could not be timed
     device_failed: bool = False
+    script: Script | None = None
+    again: bool = False  # the script must be started anew: with the regions that were added, or for another attempt
 
 
 def reply_file(folder: Path, rank: int) -> Path:

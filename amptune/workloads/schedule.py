@@ -10,6 +10,9 @@ from amptune.errors import AmptuneError
 
 ADVICE = "return an object whose step() takes no argument and moves the schedule on by one iteration"
 
+LOOKAHEAD = 50_000  # steps of a schedule that are searched for its peak
+PLATEAU = 500  # steps without a new peak that end the search, once the nominal rate is reached
+
 _METRIC = re.compile("metric|loss|score|acc", re.IGNORECASE)
 _COUNT = re.compile("epoch|step|iter|update|^[int]$", re.IGNORECASE)
 
@@ -43,3 +46,31 @@ def stepper(scheduler: Any) -> Callable[[], None]:
 def _required(method: Callable[..., object]) -> list[str]:
     parameters = inspect.signature(method).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def rate_of(optimizer: Any) -> float:
+    return max(float(group["lr"] or 0) for group in optimizer.param_groups)
+
+
+def climb(
+    optimizer: Any, advance: Callable[[], object], nominal: float, patience: int
+) -> tuple[list[float], tuple[float, ...], Exception | None]:
+    """The rate at each step up to and with its peak, each group's rate there, and any error that hid the peak."""
+    rates: list[float] = []
+    peaks: tuple[float, ...] = ()
+    best = 0
+    for step in range(LOOKAHEAD):
+        rates.append(rate_of(optimizer))
+        if step == 1 and nominal == 0 and rates[1] < rates[0]:  # it sets its own rate only as it steps
+            rates[0] = rates[1]
+        if not step or rates[-1] > rates[best] * (1 + 1e-9):
+            best, peaks = step, tuple(float(group["lr"] or 0) for group in optimizer.param_groups)
+        if (step - best > patience and rates[best] >= 0.999 * nominal) or rates[-1] < rates[best] / 2:
+            break
+        try:
+            advance()
+        except Exception as error:
+            # A schedule may raise once it has run its length: after it has fallen, or has held the full rate.
+            past_peak = step > best and (rates[-1] < rates[best] or rates[best] >= 0.999 * nominal)
+            return rates[: best + 1], peaks, None if past_peak else error
+    return rates[: best + 1], peaks, None

@@ -7,10 +7,10 @@ from types import CodeType
 from torch import nn
 
 from amptune.diagnosis.blame import Blame
-from amptune.diagnosis.trace.sites import Scope, Site, function_of
+from amptune.diagnosis.trace.sites import LOOP_BODIES, Scope, Site, function_of
 from amptune.diagnosis.twin import Comparison
 from amptune.errors import AmptuneError
-from amptune.formats.allowlist import Region
+from amptune.formats.allowlist import LOOP, Region
 from amptune.runtime import functions
 from amptune.runtime.regions import module_paths
 
@@ -28,10 +28,12 @@ def region_of(scope: Scope) -> Region | None:
 @cache
 def _function_region(code: CodeType) -> Region | None:
     """None for a function that the user's real run could not find by name."""
+    if code in LOOP_BODIES:
+        return LOOP
     function = function_of(code)
     if function is None:
         return None
-    path = f"{function.__globals__.get('__name__')}.{function.__qualname__}"
+    path = f"{functions.module_name(function)}.{function.__qualname__}"
     try:
         found = any(functions.code_of(candidate) is code for candidate in functions.resolve(path))
     except AmptuneError:
@@ -44,7 +46,7 @@ def covers(region: Region, site: Site) -> bool:
         if isinstance(scope, str):
             if region.matches(scope):
                 return True
-        elif region.kind == "function" and region.target.endswith(scope.co_name):
+        elif region == LOOP or (region.kind == "function" and region.target.endswith(scope.co_name)):
             own = _function_region(scope)
             if own is not None and own.target == region.target:
                 return True

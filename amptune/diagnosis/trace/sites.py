@@ -22,6 +22,7 @@ from amptune.runtime.regions import module_paths
 
 Scope = str | CodeType  # a module's path, or a function's code
 
+LOOP_BODIES: set[CodeType] = set()  # of scripts, compiled apart so that they can be replayed
 _MODULE_CALL = nn.Module._call_impl.__code__
 _PACKAGE = Path(amptune.__file__).parent
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")

@@ -108,20 +108,27 @@ def walk_sampler(task: Task, batch_size: int, world: int, seed: int) -> Finding 
     """Catch what breaks at an epoch's end, which a short trial never reaches."""
     if task.sampler is None:
         return None
-    advice = "pad or drop the last batches, turn grouping off, or use another GPU count"
     for number in range(WALKED_EPOCHS):
         epochs = [epoch(task, batch_size, rank, world, seed, number) for rank in range(world)]
-        for rank, batches in enumerate(epochs):
-            if [] in batches or not batches:
-                step = batches.index([]) if batches else 0
-                message = f"the sampler gives rank {rank} of {world} an empty batch at step {step} of epoch {number}"
-                return Finding(kind="sampler", message=message, advice=advice, rank=rank, step=step)
-        lengths = [len(batches) for batches in epochs]
-        if min(lengths) != max(lengths):
-            rank = lengths.index(min(lengths))
-            message = (
-                f"in epoch {number} the sampler gives rank {rank} {min(lengths)} batches and rank "
-                f"{lengths.index(max(lengths))} {max(lengths)}, so the others wait for it at step {min(lengths)}"
-            )
-            return Finding(kind="sampler", message=message, advice=advice, rank=rank, step=min(lengths))
+        if finding := uneven([list(map(len, batches)) for batches in epochs], number):
+            return finding
     return None
+
+
+def uneven(sizes: Sequence[Sequence[int]], number: int) -> Finding | None:
+    """`sizes` has each rank's batch sizes in the epoch `number`."""
+    advice = "pad or drop the last batches, turn grouping off, or use another GPU count"
+    for rank, batches in enumerate(sizes):
+        if 0 in batches or not batches:
+            step = batches.index(0) if batches else 0
+            message = f"the sampler gives rank {rank} of {len(sizes)} an empty batch at step {step} of epoch {number}"
+            return Finding(kind="sampler", message=message, advice=advice, rank=rank, step=step)
+    lengths = [len(batches) for batches in sizes]
+    if min(lengths) == max(lengths):
+        return None
+    rank = lengths.index(min(lengths))
+    message = (
+        f"in epoch {number} the sampler gives rank {rank} {min(lengths)} batches and rank "
+        f"{lengths.index(max(lengths))} {max(lengths)}, so the others wait for it at step {min(lengths)}"
+    )
+    return Finding(kind="sampler", message=message, advice=advice, rank=rank, step=min(lengths))

@@ -26,7 +26,7 @@ OWN_BATCHES, ATTEMPTS = 3, 20  # to learn which classes a batch may hold, though
 class SavedStep(ModelStep):
     live: LiveTask
     position: int | None = None  # in the saved batch, of the one item that is left of it
-    weights_from: int | None = None  # an earlier step, if the guard could not read this one's weights
+    doubt: str | None = None  # how it may differ from the step that failed, so that passing would prove nothing
 
     def load(self) -> Any:
         """A copy, made as the file's was: many attribute-dicts do not survive `copy.deepcopy`."""
@@ -50,8 +50,8 @@ class SavedStep(ModelStep):
         return Samples(f"sample {index}", index, self.live.name_of(index))
 
 
-def load_step(path: Path, live: LiveTask) -> SavedStep:
-    saved = stepfile.load(path, _own_classes(live))
+def load_step(path: Path, live: LiveTask, classes: Mapping[str, type] | None = None) -> SavedStep:
+    saved = stepfile.load(path, _own_classes(live) if classes is None else classes)
     for name, parameter in live.parameters.items():
         if name not in saved.weights or saved.weights[name].shape != parameter.shape:
             raise AmptuneError(f"{path} is from another model: it has no {name} of shape {tuple(parameter.shape)}")
@@ -63,7 +63,8 @@ def load_step(path: Path, live: LiveTask) -> SavedStep:
             value = value.to(home) if isinstance(home, torch.Tensor) else value.to(live.backend.device)
         attributes[key] = (home if isinstance(value, torch.Tensor) and isinstance(home, torch.Tensor) else value, value)
     start = Snapshot(weights, attributes, saved.random)
-    return SavedStep(live, start, saved.batch, saved.number, same_dropout=False, weights_from=saved.weights_from)
+    doubt = None if saved.weights_from is None else f"the file has the earlier weights of step {saved.weights_from}"
+    return SavedStep(live, start, saved.batch, saved.number, same_dropout=False, doubt=doubt)
 
 
 def _own_classes(live: LiveTask) -> dict[str, type]:

@@ -27,6 +27,7 @@ class LiveTask(LiveModel):
     """A built task on its device, with the precision and the regions of its settings."""
 
     latest: ClassVar[BatchId | None] = None  # the batch to name if the GPU fails
+    terms_must_match = True  # between ranks
 
     def __init__(
         self,
@@ -78,6 +79,16 @@ class LiveTask(LiveModel):
         if not hasattr(optimizer, "param_groups"):
             raise AmptuneError(f"Task.optimizer must return an Optimizer, not {type(optimizer).__name__}")
         return optimizer
+
+    def run_updates(self, batch: Any, mode: Mode, optimizer_too: bool) -> None:
+        """Let one step update whatever state it keeps, and train nothing."""
+        self.forward(batch, mode)
+        if optimizer_too:
+            self.optimizer().step()  # without gradients
+
+    def must_be_used(self) -> set[str]:
+        """The parameters for whose gradients DDP would wait."""
+        return {n for n, p in self.parameters.items() if p.requires_grad and not self.task.find_unused_parameters}
 
     def name_of(self, index: int) -> str | None:
         """A sample's file name, where the dataset has one."""

@@ -1,0 +1,89 @@
+"""A script's command, and the placeholders through which a search reaches its options."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from amptune.errors import AmptuneError, suggest
+from amptune.formats.yaml_text import inline
+from amptune.spec.settings import Settings
+
+AXES = ("lr", "batch_size", "batch_size_per_gpu", "gpus")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\{)?([A-Za-z_][\w.-]*)\}(?(1)\})")  # `${x}` is Hydra's, and `{{x}}` gives `{x}`
+_VARIABLE = re.compile(r"[A-Za-z_]\w*=")
+
+
+def words_of(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise AmptuneError(f"the command cannot be split into words: {error}") from None
+    if not split_variables(words)[1]:
+        raise AmptuneError("the command names no program: write it as in `python train.py --amp`")
+    return words
+
+
+def as_command(words: Sequence[str]) -> str:
+    """What a shell has already split. Braces in it are the script's own, unless they name an axis."""
+    escaped = (_PLACEHOLDER.sub(lambda m: m[0] if m[2] in AXES else f"{{{m[0]}}}", word) for word in words)
+    return shlex.join(escaped)
+
+
+def split_variables(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """`env A=1 python ...`, with or without `env`."""
+    rest, variables = list(words[1:] if words and words[0] == "env" else words), {}
+    while rest and _VARIABLE.match(rest[0]):
+        name, _, value = rest.pop(0).partition("=")
+        variables[name] = value
+    return variables, rest
+
+
+def placeholders(command: str) -> set[str]:
+    return {match[2] for match in _PLACEHOLDER.finditer(command) if not match[1]}
+
+
+def values_of(settings: Settings) -> dict[str, Any]:
+    own = {
+        "lr": settings.lr,
+        "batch_size": settings.batch_size,
+        "batch_size_per_gpu": settings.batch_per_gpu,
+        "gpus": settings.gpus,
+    }
+    return {**settings.loss_weights, **settings.overrides, **own}
+
+
+def filled(command: str, values: Mapping[str, Any]) -> list[str]:
+    """A value stays inside its word, whatever it holds. A word that is only an empty or null value is left out."""
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:-1]
+        if match[2] not in values:
+            raise AmptuneError(
+                f"{match[0]} has no value: give it one in base.overrides, or {suggest(match[2], values)}"
+            )
+        value = values[match[2]]
+        return (
+            ""
+            if value is None
+            else value
+            if isinstance(value, str)
+            else repr(value)
+            if isinstance(value, float)
+            else inline(value)
+        )
+
+    pairs = ((word, _PLACEHOLDER.sub(fill, word)) for word in words_of(command))
+    return [text for word, text in pairs if text or not word]
+
+
+def name_of(words: Sequence[str]) -> str:
+    """A study's name: that of the script, the module or the program."""
+    program = split_variables(words)[1]
+    modules = [after for word, after in itertools.pairwise(program) if word == "-m" and not after.startswith("torch.")]
+    return next((PurePath(word).stem for word in program if word.endswith(".py")), None) or next(
+        iter(modules), PurePath(program[0]).name
+    )

@@ -1,0 +1,1 @@
+"""A trial of a script, whose loop is its own."""

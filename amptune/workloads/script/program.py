@@ -1,0 +1,121 @@
+"""From a command line to the Python program that it starts, which a trial then runs in its own process."""
+
+import os
+import re
+import runpy
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from amptune.errors import AmptuneError
+from amptune.spec.command import split_variables
+
+_PYTHON = re.compile(r"python[0-9.]*")
+_TORCHRUN = ("torch.distributed.run", "torch.distributed.launch")
+_TAKE_A_VALUE = ("-W", "-X")
+_WAYS = "give the Python command itself: python FILE, python -m MODULE, torchrun, accelerate launch or a console script"
+
+
+@dataclass(frozen=True)
+class Program:
+    target: str  # a file, or with `is_module` a module
+    arguments: tuple[str, ...]
+    is_module: bool = False
+    ranks: int | None = None  # that a launcher would start
+    variables: dict[str, str] = field(default_factory=dict)
+    passes_local_rank: bool = False
+
+    def run(self, rank: int, local_rank: int, world: int) -> None:
+        os.environ.update(self.variables)
+        if self.ranks is not None:
+            places = {
+                "RANK": rank,
+                "LOCAL_RANK": local_rank,
+                "WORLD_SIZE": world,
+                "LOCAL_WORLD_SIZE": world,
+                "GROUP_RANK": 0,
+            }
+            os.environ.update({name: str(value) for name, value in places.items()})
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", TORCHELASTIC_RUN_ID="none")
+        sys.argv = [self.target, *[f"--local-rank={local_rank}"] * self.passes_local_rank, *self.arguments]
+        sys.modules["__main__"] = main = ModuleType("__main__")
+        if self.is_module:
+            sys.path[0] = str(Path.cwd())
+            runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
+            return
+        main.__file__ = file = str(Path(self.target).absolute())
+        main.__loader__ = loader = SourceFileLoader("__main__", file)
+        sys.path[0] = str(Path(file).resolve().parent)
+        exec(loader.get_code("__main__"), vars(main))  # type: ignore[arg-type]
+
+
+def read_command(command: Sequence[str], gpus: int) -> Program:
+    """`gpus` is what a launcher starts if it is told to take all that there are."""
+    variables, (first, *rest) = split_variables(command)
+    name = Path(first).name
+    if name == "deepspeed":
+        raise AmptuneError("DeepSpeed runs its own backward pass and optimizer, which amptune cannot follow")
+    if _PYTHON.fullmatch(name):
+        _check_environment(first)
+        program = _from_python(rest, gpus)
+    elif name == "torchrun":
+        program = _from_torchrun(_TORCHRUN[0], rest, gpus)
+    else:
+        program = _from_executable(first, rest)
+    return replace(program, variables={**variables, **program.variables})
+
+
+def _check_environment(python: str) -> None:
+    """A bare `python` means amptune's own."""
+    if os.sep in python and Path(python).absolute().parent.resolve() != Path(sys.executable).parent.resolve():
+        if not Path(python).exists():
+            raise AmptuneError(f"no such program: {python}")
+        raise AmptuneError(
+            f"{python} is another Python than amptune's: install amptune there, and run `{python} -m amptune`"
+        )
+
+
+def _from_python(words: list[str], gpus: int) -> Program:
+    while words and words[0].startswith("-") and not words[0].startswith(("-m", "-c")):
+        words = words[2 if words[0] in _TAKE_A_VALUE else 1 :]
+    if not words or words[0].startswith("-c") or words == ["-m"]:
+        raise AmptuneError(f"amptune needs the source of the training loop in a file; {_WAYS}")
+    if not words[0].startswith("-m"):
+        return _file(words[0], words[1:])
+    module, *arguments = words[1:] if words[0] == "-m" else [words[0][2:], *words[1:]]
+    return _from_torchrun(module, arguments, gpus) if module in _TORCHRUN else Program(module, tuple(arguments), True)
+
+
+def _from_torchrun(module: str, words: list[str], gpus: int) -> Program:
+    options = __import__(module, fromlist=["parse_args"]).parse_args(words)
+    if options.no_python:
+        program = _from_executable(options.training_script, options.training_script_args)
+    elif options.module:
+        program = Program(options.training_script, tuple(options.training_script_args), is_module=True)
+    else:
+        program = _file(options.training_script, options.training_script_args)
+    per_node = int(options.nproc_per_node) if str(options.nproc_per_node).isdigit() else None
+    ranks = gpus if per_node is None else per_node * int(str(options.nnodes).rpartition(":")[2])
+    return replace(program, ranks=ranks, passes_local_rank=not getattr(options, "use_env", True))
+
+
+def _from_executable(name: str, arguments: list[str]) -> Program:
+    found = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]))
+    if found is None:
+        raise AmptuneError(f"no such program: {name}" + f"; write `python {name}`" * name.endswith(".py"))
+    with Path(found).open("rb") as file:
+        head = file.read(400)
+    # pip starts a console script through sh where the path to Python is long, or has a space.
+    if not (head.startswith(b"#!") and (b"python" in head.partition(b"\n")[0] or b"'''exec'" in head)):
+        raise AmptuneError(f"{name} is not a Python program, and amptune cannot see into it; {_WAYS}")
+    return Program(found, tuple(arguments))
+
+
+def _file(name: str, arguments: Sequence[str]) -> Program:
+    if not Path(name).is_file():
+        raise AmptuneError(f"no such file: {name} (the command runs from {Path.cwd()})")
+    return Program(name, tuple(arguments))
