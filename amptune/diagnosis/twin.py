@@ -28,6 +28,8 @@ SCALE_STRIDE = 256.0
 CLEAR_JUMP = 0.15  # an operator less wrong than this is no lead, where the floor or a tie could explain the error
 UNDERFLOWED = 0.5  # of one parameter's gradient, to count as lost
 REPEATS = 0.02  # two twins may differ by this, since a GPU adds in no fixed order
+# In a deep model some parameter is always a little off. After so many steps with no cause for that, it takes more.
+FRUITLESS = 3
 REPEATS_CHECKED = 2  # steps, besides those that are about to be blamed
 
 
@@ -63,6 +65,9 @@ class Twins:
         self._twins: WeakKeyDictionary[Step, StepResult] = WeakKeyDictionary()
         self._floors: WeakKeyDictionary[Step, dict[tuple[int, bool], Gaps]] = WeakKeyDictionary()
         self._repeats: WeakKeyDictionary[Step, bool] = WeakKeyDictionary()
+        self._fruitless = 0
+        self._noise: Gaps = {}  # of single parameters, where no cause was found
+        self._guilty: set[Quantity] = set()
         self._traced: tuple[Step, float, Traced] | None = None  # traces are large: only the last is kept
 
     def of(self, step: Step) -> StepResult:
@@ -174,8 +179,24 @@ class Twins:
             half = self._raise_scale(step, regions, half)
             excess = gaps.past_limits(apart := gaps.between(step, half.result, twin), strict)
         found = replace(found, distances=(apart, apart))
+        if not all(what.parameter for what in excess):
+            found = self._investigate(found, regions, excess, strict)
+            self._guilty.update(excess if found.silent else ())
+            return found
+        if self._fruitless >= FRUITLESS:
+            excess = {what: gap for what, gap in excess.items() if what in self._guilty or gap > max(2 * self._noise.get(what, 0.0), UNDERFLOWED)}
         if not excess:
             return found
+        if (found := self._investigate(found, regions, excess, strict)).silent:
+            self._guilty.update(excess)
+        else:
+            self._fruitless += 1
+            self._noise.update({what: max(gap, self._noise.get(what, 0.0)) for what, gap in excess.items()})
+        return found
+
+    def _investigate(self, found: Comparison, regions: Regions, excess: Gaps, strict: bool) -> Comparison:
+        """The dear questions: is it beyond the floor, and is there an operator to blame?"""
+        step = found.step
         clear = self._above_floor(step, excess)
         if (clear or len(self._repeats) < REPEATS_CHECKED) and not self.repeats(step):
             return replace(found, unrepeatable=True)

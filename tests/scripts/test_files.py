@@ -1,7 +1,6 @@
 """A trial changes nothing of the user's."""
 
 import http.server
-import os
 import signal
 import subprocess
 import sys
@@ -30,13 +29,23 @@ assert sorted(path.name for path in pathlib.Path("data").glob("*")) == ["new.txt
 sqlite3.connect("runs.db").execute("create table runs (loss)").connection.commit()
 writer = SummaryWriter("runs/now")
 """
-STEP_AND_LOG = STEP + "writer.add_scalar('loss', loss.item()); writer.flush(); torch.save(model, 'out/last.pth'); logging.info('step')\n"
+STEP_AND_LOG = (
+    STEP
+    + "writer.add_scalar('loss', loss.item()); writer.flush(); torch.save(model, 'out/last.pth'); logging.info('step')\n"
+)
 
 
 @pytest.fixture
 def project(tmp_path):
     spec = write(folder := tmp_path / "project", usual(STEP_AND_LOG, before=MESSY), steps=3)
-    for name, text in {"out/old.txt": "old", "best.pth": "mine", "log.txt": "earlier\n", "notes.txt": "n", "runs/a/b.txt": "b", "data/keep.txt": "k"}.items():
+    for name, text in {
+        "out/old.txt": "old",
+        "best.pth": "mine",
+        "log.txt": "earlier\n",
+        "notes.txt": "n",
+        "runs/a/b.txt": "b",
+        "data/keep.txt": "k",
+    }.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     (folder / "linked").symlink_to("data")
@@ -44,7 +53,10 @@ def project(tmp_path):
 
 
 def tree(folder):
-    return {path: (path.lstat().st_mode, path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+    return {
+        path: (path.lstat().st_mode, path.lstat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in folder.rglob("*")
+    }
 
 
 def test_the_tree_is_byte_identical_after_a_search(project, tmp_path, launcher):
@@ -66,7 +78,10 @@ def test_and_after_a_killed_one(project, tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("os.system('rm train.py')", r"os.system\('rm train.py'\)"), ("import io; io.FileIO('train.py', 'w')", "changes train.py through a call")],
+    [
+        ("os.system('rm train.py')", r"os.system\('rm train.py'\)"),
+        ("import io; io.FileIO('train.py', 'w')", "changes train.py through a call"),
+    ],
 )
 def test_what_cannot_be_redirected_is_refused_by_name(search, tmp_path, line, message):
     with pytest.raises(amptune.AmptuneError, match=message):

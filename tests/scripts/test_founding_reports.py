@@ -2,8 +2,7 @@
 
 import shlex
 
-import amptune
-from tests.scripts.writing import HEAD, STEP, blamed, faults, usual
+from tests.scripts.writing import HEAD, STEP, faults, usual
 
 SEGMENTER = """
 import torch
@@ -113,8 +112,13 @@ def test_d_a_term_that_blows_up_is_named_and_tamed(search):
 
 
 def test_e_a_rate_that_ends_in_a_device_side_assert(search, device):
-    step = STEP.replace("loss = F.mse_loss(model(x), y)", "out = model(x)\n    loss = F.mse_loss(out, y) * table[out.detach().abs().long()].mean()")
-    source = usual(step, optimizer="torch.optim.SGD(model.parameters(), 4.0, momentum=0.9)", before="table = torch.ones(30).cuda()")
+    step = STEP.replace(
+        "loss = F.mse_loss(model(x), y)",
+        "out = model(x)\n    loss = F.mse_loss(out, y) * table[out.detach().abs().long()].mean()",
+    )
+    source = usual(
+        step, optimizer="torch.optim.SGD(model.parameters(), 4.0, momentum=0.9)", before="table = torch.ones(30).cuda()"
+    )
     result = search(source, on=device, space={"lr": {"low": 1e-3, "high": 4}}, budget={"trials": 8})
     assert (result.backend, result.status, faults(result)[0].kind) == ("cuda", "stable", "divergence")
     assert result.edge.margin >= 2

@@ -8,10 +8,21 @@ from tests.scripts.writing import PLAIN_STEP, STEP, blamed, faults, usual
 CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # blame\n"
 MISTAKES = {
     "clipping": ("scaled-gradient", STEP.replace("scaler.step", CLIP + "scaler.step")),
-    "clamping by hand": ("scaled-gradient", STEP.replace("scaler.step", "for p in model.parameters():\n    p.grad.data.clamp_(-1, 1)  # blame\nscaler.step")),
-    "a bare step": ("scaled-gradient", STEP.replace("scaler.step(optimizer)\nscaler.update()", "optimizer.step()  # blame")),
+    "clamping by hand": (
+        "scaled-gradient",
+        STEP.replace(
+            "scaler.step", "for p in model.parameters():\n    p.grad.data.clamp_(-1, 1)  # blame\nscaler.step"
+        ),
+    ),
+    "a bare step": (
+        "scaled-gradient",
+        STEP.replace("scaler.step(optimizer)\nscaler.update()", "optimizer.step()  # blame"),
+    ),
     "no update": ("missing-update", STEP.replace("(optimizer)\nscaler.update()", "(optimizer)  # blame")),
-    "a second backward": ("unscaled-backward", STEP.replace("scaler.step", "extra = model(x).abs().mean()\nextra.backward()  # blame\nscaler.step")),
+    "a second backward": (
+        "unscaled-backward",
+        STEP.replace("scaler.step", "extra = model(x).abs().mean()\nextra.backward()  # blame\nscaler.step"),
+    ),
     "no scaler": (
         "no-scaler",
         'optimizer.zero_grad()\nwith torch.autocast("cuda"):\n    loss = F.mse_loss(model(x), y) * 2e-6\nloss.backward()  # blame\noptimizer.step()\n',
@@ -41,7 +52,11 @@ def test_what_only_looks_like_one_passes(diagnose, step):
 
 @pytest.mark.parametrize("guarded", [False, True])
 def test_what_moves_on_a_skipped_step_earns_a_warning(diagnose, guarded):
-    step = "scale = scaler.get_scale()\n" + STEP + f"if {not guarded} or scaler.get_scale() >= scale:\n    schedule.step()  # schedule\n"
+    step = (
+        "scale = scaler.get_scale()\n"
+        + STEP
+        + f"if {not guarded} or scaler.get_scale() >= scale:\n    schedule.step()  # schedule\n"
+    )
     step += "    torch._foreach_lerp_(average, [p.detach() for p in model.parameters()], 0.01)  # average\n"
     before = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 320)\naverage = [p.detach().clone() for p in model.parameters()]"
     result = diagnose(usual(step, before=before))
@@ -51,15 +66,24 @@ def test_what_moves_on_a_skipped_step_earns_a_warning(diagnose, guarded):
 
 @pytest.mark.parametrize("on_nan", ["pass", "sys.exit()", "continue"])
 def test_a_bad_sample_is_named(diagnose, on_nan):
-    step = STEP.replace("loss = F.mse_loss(model(x), y)", f"loss = F.mse_loss(model(x), (y + 2).log())  # log\nif loss.isnan():\n    {on_nan}")
+    step = STEP.replace(
+        "loss = F.mse_loss(model(x), y)",
+        f"loss = F.mse_loss(model(x), (y + 2).log())  # log\nif loss.isnan():\n    {on_nan}",
+    )
     result = diagnose(usual(step, before="Y[201, 2] = -3"))
     assert blamed(result) == {("bad-sample", "log")} and faults(result)[0].sample == 201
 
 
 SGD = "torch.optim.SGD(model.parameters(), 3.0, momentum=0.9)"
 WARMUPS = {
-    "scheduler": ("schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-3, total_iters=2000)", STEP + "schedule.step()\n"),
-    "by hand": ("count = 0\noptimizer.param_groups[0]['lr'] = 0.0", "count += 1\noptimizer.param_groups[0]['lr'] = 3.0 * min(count / 2000, (2000 / count) ** 0.5)\n" + STEP),
+    "scheduler": (
+        "schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-3, total_iters=2000)",
+        STEP + "schedule.step()\n",
+    ),
+    "by hand": (
+        "count = 0\noptimizer.param_groups[0]['lr'] = 0.0",
+        "count += 1\noptimizer.param_groups[0]['lr'] = 3.0 * min(count / 2000, (2000 / count) ** 0.5)\n" + STEP,
+    ),
 }
 
 
@@ -78,10 +102,22 @@ def test_a_step_that_does_not_repeat_is_inconclusive(diagnose):
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [
-        (usual(before="open('gone.txt')"), {}, r"fails by itself(.|\n)*train.py.*line(.|\n)*No such file or directory: '.*project/gone.txt'"),
-        (usual(before="p = argparse.ArgumentParser(); p.add_argument('root'); p.parse_args()"), {}, "arguments are required: root"),
+        (
+            usual(before="open('gone.txt')"),
+            {},
+            r"fails by itself(.|\n)*train.py.*line(.|\n)*No such file or directory: '.*project/gone.txt'",
+        ),
+        (
+            usual(before="p = argparse.ArgumentParser(); p.add_argument('root'); p.parse_args()"),
+            {},
+            "arguments are required: root",
+        ),
         (usual(epochs=0), {}, "without a step of its optimizer"),
-        (usual(before="import time; time.sleep(600)"), {"budget": {"first_step_seconds": 1}}, "no optimizer step within 1 s"),
+        (
+            usual(before="import time; time.sleep(600)"),
+            {"budget": {"first_step_seconds": 1}},
+            "no optimizer step within 1 s",
+        ),
         (usual(before="from torch.distributed.fsdp import FullyShardedDataParallel as S; S(model)"), {}, "uses FSDP"),
         (usual(), {"command": "deepspeed train.py"}, "DeepSpeed"),
         (usual(), {"command": "sh -c 'python train.py'"}, "not a Python program"),

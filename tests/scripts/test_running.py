@@ -17,7 +17,9 @@ REPORT = "print('final', F.mse_loss(model(X.to(device)), Y.to(device)).item())\n
 
 
 def final_loss(*command, cwd):
-    done = subprocess.run([sys.executable, *map(str, command)], cwd=cwd, env=standin.environment(), capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *map(str, command)], cwd=cwd, env=standin.environment(), capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return float(done.stdout.rpartition("final")[2])
 
@@ -40,14 +42,18 @@ def test_the_guard_saves_a_late_fault_which_then_replays(search, tmp_path, launc
     done = cli("run", tmp_path / "study", env={**standin.environment(), "LATE": "-3"})
     assert done.returncode == 1 and "next: amptune diagnose" in done.stderr
     (saved,) = (tmp_path / "study/guard").iterdir()
-    assert blamed(amptune.diagnose(tmp_path / "study/stable.yaml", replay=saved, launcher=launcher)) == {("bad-sample", "log")}
+    assert blamed(amptune.diagnose(tmp_path / "study/stable.yaml", replay=saved, launcher=launcher)) == {
+        ("bad-sample", "log")
+    }
 
 
 def test_attaching_leaves_an_fp32_scripts_losses_bit_identical(search, tmp_path):
     before = "model.trunk.insert(2, nn.Dropout()); model.trunk.insert(1, nn.BatchNorm1d(96).to(device))"
     source = usual(PLAIN_STEP + "print(loss.item())\n", before=before, epochs=1).replace(".cuda(non_blocking=True)", "")
     result = search(source, base={"precision": "fp32"}, steps=12)
-    alone = subprocess.run([sys.executable, "train.py"], cwd=tmp_path / "project", capture_output=True, text=True).stdout
+    alone = subprocess.run(
+        [sys.executable, "train.py"], cwd=tmp_path / "project", capture_output=True, text=True
+    ).stdout
     study = StudyFolder(tmp_path / "study")
     assert [entry.losses["loss"] for entry in study.steps(result.trial)] == list(map(float, alone.split()))[:12]
     assert cli("run", study.path).stdout == alone
@@ -74,7 +80,7 @@ def test_run_passes_on_status_and_signals_and_fails_if_a_region_never_ran(search
 
 
 def test_run_reaches_every_rank(search, tmp_path):
-    after = "os.write(1, f'rank {os.environ.get(\"RANK\")} {\"forward\" in vars(model.part)}\\n'.encode())\n"
+    after = 'os.write(1, f\'rank {os.environ.get("RANK")} {"forward" in vars(model.part)}\\n\'.encode())\n'
     search(usual(part="Areas()", after=after, epochs=1).replace(".cuda(non_blocking=True)", ".to(device)"), steps=3)
     spawn = "import subprocess, sys, os\nfor r in '01': subprocess.run([sys.executable, 'train.py'], env={**os.environ, 'RANK': r})"
     done = cli("run", tmp_path / "study", "--", "python", "-c", spawn, cwd=tmp_path / "project")

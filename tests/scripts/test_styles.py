@@ -127,7 +127,10 @@ def test_without_it_nothing_is_found(diagnose, style):
 
 
 def test_arithmetic_that_is_written_into_the_loop_is_cured(search):
-    step = STEP.replace("loss = F.mse_loss(model(x), y)", "out = 300 + 50 * model(x)\n    loss = F.mse_loss(out * out / 9e4 - 1, y)  # inline")
+    step = STEP.replace(
+        "loss = F.mse_loss(model(x), y)",
+        "out = 300 + 50 * model(x)\n    loss = F.mse_loss(out * out / 9e4 - 1, y)  # inline",
+    )
     result = search(usual(step))
     assert (result.status, blamed(result), result.config.fp32) == ("stable", {("overflow", "inline")}, (LOOP,))
 
@@ -164,8 +167,12 @@ def test_a_gan_is_judged_by_its_twin(search):
 def test_hydra_and_python_m(search, tmp_path):
     (package := tmp_path / "project/package").mkdir(parents=True)
     (package / "config.yaml").write_text("lr: 1.0\nhydra: {job: {chdir: true}}")
-    body = "".join(f"    {line}\n" for line in usual(part="Areas()").removeprefix(HEAD).replace("3e-3", "cfg.lr").splitlines())
-    (package / "fit.py").write_text(f"{HEAD}import hydra\n@hydra.main('.', 'config', '1.3')\ndef main(cfg):\n{body}main()")
+    body = "".join(
+        f"    {line}\n" for line in usual(part="Areas()").removeprefix(HEAD).replace("3e-3", "cfg.lr").splitlines()
+    )
+    (package / "fit.py").write_text(
+        f"{HEAD}import hydra\n@hydra.main('.', 'config', '1.3')\ndef main(cfg):\n{body}main()"
+    )
     (package / "__init__.py").touch()
     result = search("", command="python -u -m package.fit lr=0.002")
     assert (result.status, result.base.lr, blamed(result)) == ("stable", 0.002, {("overflow", "areas")})

@@ -55,7 +55,15 @@ optimizer.step()
 def usual(step=STEP, part="", optimizer="torch.optim.Adam(model.parameters(), 3e-3)", before="", after="", epochs=20):
     loop = f"for epoch in range({epochs}):\n    for i, (x, y) in enumerate(loader):\n        x, y = x.cuda(non_blocking=True), y.to(device)\n"
     build = BUILD.format(part=part, optimizer=optimizer)
-    return HEAD + build + textwrap.dedent(before) + "\n" + loop + textwrap.indent(textwrap.dedent(step), " " * 8) + textwrap.dedent(after)
+    return (
+        HEAD
+        + build
+        + textwrap.dedent(before)
+        + "\n"
+        + loop
+        + textwrap.indent(textwrap.dedent(step), " " * 8)
+        + textwrap.dedent(after)
+    )
 
 
 def write(folder, source, command="python train.py", steps=10, **keys):

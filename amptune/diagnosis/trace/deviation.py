@@ -13,6 +13,7 @@ from amptune.diagnosis.trace.tracer import Op, Tracer
 JUMP = 4.0  # times the error of its inputs
 
 _MOVES = frozenset({"_to_copy", "copy", "clone", "lift_fresh"})  # autocast adds these, so they do not line up
+_GATHERS = frozenset({"index", "index_select", "gather", "masked_select"})
 _STEEP_AT_ZERO = frozenset("log log2 log10 xlogy binary_cross_entropy div reciprocal rsqrt".split())
 
 
@@ -57,6 +58,8 @@ def deviations(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = F
                 found.append(Deviation(op, errors[op], "underflow", partner.peak))
             elif flip is not None:
                 found.append(Deviation(flip, errors[op], "tie" if _is_tie(flip) else "choice", partner.peak))
+            elif op.name in _GATHERS or op.shape != partner.shape:  # by indices from a compiled operator, such as NMS
+                found.append(Deviation(op, errors[op], "tie", partner.peak))
             elif source := _flushed_into_pole(op, flushed):
                 found.append(Deviation(source, errors[op], "underflow", flushed[source]))
             else:

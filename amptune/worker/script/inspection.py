@@ -30,61 +30,61 @@ def inspect_script(job: Job, around: Surroundings) -> Reply:
     assert job.script is not None
     began, spec, script = time.monotonic(), job.spec, job.script
     unknown = Settings(precision="fp32", lr=1.0, batch_size=script.ranks, gpus=script.ranks)
-    with at_first_step(job, around, script, unknown, spec.seed, True, base_values(job)) as (live, first):
-        loop = ScriptLoop(live, script, first, KEPT_MOMENTS, lambda entry: None, False)
-        while not loop.finished and ((bad := loop.advance()) is None or bad.kind == "skip"):
-            pass
-        if bad is not None and is_out_of_memory(bad.error) and not job.attempt:
-            return Reply(again=True)
-        if bad is not None and bad.error is not None and not loop.moments:
-            raise bad.error
-        moment = loop.moments[-1] if loop.moments else live.follower.moment
-        assert moment is not None
-        live.use_data_of(moment)
-        base = _complete(job, live, script, 1.0)
-        live.settings = base.but(precision="fp32", fp32=(), loss_weights={})
-        indexable, widened = _try_other_samples(live, spec.seed)
-        seconds = time.monotonic() - began
-        found = scan_for(job, live.task, around.heartbeat) if indexable else Scan(0, ())
-        optimizers = list(live.follower.built_rates)
-        seen = loop.seen_rates or [[rates.rates_of(optimizer) for optimizer in optimizers]]
-        peaks, warmup, doubt = rates.find_peak(live, loop.moments, seen)
-        if not (peak := rates.top(peaks)) > 0:
-            raise AmptuneError(
-                "the script's learning rate is 0, or is set inside its optimizer, where amptune cannot read it"
-            )
-        script = script.model_copy(
-            update={
-                "rate": peak,
-                "built_rate": live.follower.built_rate(),
-                "peaks": tuple(map(tuple, peaks)),
-                "first_share": rates.top(seen[0]) / peak,
-                "warmup_steps": warmup,
-                "indexable": indexable,
-            }
+    live, first = at_first_step(job, around, script, unknown, spec.seed, True, base_values(job))
+    loop = ScriptLoop(live, script, first, KEPT_MOMENTS, lambda entry: None, False)
+    while not loop.finished and ((bad := loop.advance()) is None or bad.kind == "skip"):
+        pass
+    if bad is not None and is_out_of_memory(bad.error) and not job.attempt:
+        return Reply(again=True)
+    if bad is not None and bad.error is not None and not loop.moments:
+        raise bad.error
+    moment = loop.moments[-1] if loop.moments else live.follower.moment
+    assert moment is not None
+    live.use_data_of(moment)
+    base = _complete(job, live, script, 1.0)
+    live.settings = base.but(precision="fp32", fp32=(), loss_weights={})
+    indexable, widened = _try_other_samples(live, spec.seed)
+    seconds = time.monotonic() - began
+    found = scan_for(job, live.task, around.heartbeat) if indexable else Scan(0, ())
+    optimizers = list(live.follower.built_rates)
+    seen = loop.seen_rates or [[rates.rates_of(optimizer) for optimizer in optimizers]]
+    peaks, warmup, doubt = rates.find_peak(live, loop.moments, seen)
+    if not (peak := rates.top(peaks)) > 0:
+        raise AmptuneError(
+            "the script's learning rate is 0, or is set inside its optimizer, where amptune cannot read it"
         )
-        base = _complete(job, live, script, peak)
-        _check(job, live, script, base)
-        no_data = "rare and hard samples: its batches do not come straight from a DataLoader over an indexable dataset"
-        facts = Facts(
-            machine=machine({}, live.backend),
-            base=base,
-            terms=tuple(loop.terms),
-            first_losses=tuple(value for value in loop.terms.values() if math.isfinite(value)),
-            dataset_size=len(live.task.dataset) if indexable else 0,
-            samples_scanned=found.scanned,
-            hard=found.hard,
-            data_digest=found.digest or "none",
-            warmup_steps=warmup,
-            adaptive=any({"betas", "eps", "alpha"} & optimizer.defaults.keys() for optimizer in optimizers),
-            sources=imported()[0],
-            seconds=seconds,
-            steps_run=live.passes + loop.number,
-            own_halves=widened or live.has_half_state or MODES[script.precision].half_weights,
-            untested=tuple(filter(None, [doubt, no_data * (not indexable)])),
-            script=script,
-        )
-        return Reply(facts=facts)
+    script = script.model_copy(
+        update={
+            "rate": peak,
+            "built_rate": live.follower.built_rate(),
+            "peaks": tuple(map(tuple, peaks)),
+            "first_share": rates.top(seen[0]) / peak,
+            "warmup_steps": warmup,
+            "indexable": indexable,
+        }
+    )
+    base = _complete(job, live, script, peak)
+    _check(job, live, script, base)
+    no_data = "rare and hard samples: its batches do not come straight from a DataLoader over an indexable dataset"
+    facts = Facts(
+        machine=machine({}, live.backend),
+        base=base,
+        terms=tuple(loop.terms),
+        first_losses=tuple(value for value in loop.terms.values() if math.isfinite(value)),
+        dataset_size=len(live.task.dataset) if indexable else 0,
+        samples_scanned=found.scanned,
+        hard=found.hard,
+        data_digest=found.digest or "none",
+        warmup_steps=warmup,
+        adaptive=any({"betas", "eps", "alpha"} & optimizer.defaults.keys() for optimizer in optimizers),
+        sources=imported()[0],
+        seconds=seconds,
+        steps_run=live.passes + loop.number,
+        own_halves=widened or live.has_half_state or MODES[script.precision].half_weights,
+        untested=tuple(filter(None, [doubt, no_data * (not indexable)])),
+        script=script,
+    )
+    return Reply(facts=facts)
 
 
 def _try_other_samples(live: LiveScript, seed: int) -> tuple[bool, bool]:

@@ -38,13 +38,13 @@ def carry_out(job: Job, around: Surroundings, reporter: Reporter) -> Reply:
 
 def _trial(job: Job, plan: Plan, around: Surroundings, reporter: Reporter) -> Reply:
     assert job.facts and job.facts.script
-    with at_first_step(job, around, job.facts.script, plan.settings, plan.seed, plan.true_fp32) as (live, first):
-        trial = ScriptTrial(live, plan, job.facts, first, reporter, [Path(file) for file in job.replays])
-        record = trial.run()
-        record = record.model_copy(update={"steps_run": record.steps_run + record.steps})
-        # A reference need not be fast, so it may keep its activations on the host.
-        cramped = record.outcome == "out-of-memory" and plan.true_fp32 and not job.attempt and not live.backend.emulated
-        return Reply(record=record, again=cramped or (record.stable and trial.wants_another_run))
+    live, first = at_first_step(job, around, job.facts.script, plan.settings, plan.seed, plan.true_fp32)
+    trial = ScriptTrial(live, plan, job.facts, first, reporter, [Path(file) for file in job.replays])
+    record = trial.run()
+    record = record.model_copy(update={"steps_run": record.steps_run + record.steps})
+    # A reference need not be fast, so it may keep its activations on the host.
+    cramped = record.outcome == "out-of-memory" and plan.true_fp32 and not job.attempt and not live.backend.emulated
+    return Reply(record=record, again=cramped or (record.stable and trial.wants_another_run))
 
 
 def _emit(job: Job, winner: Settings) -> Reply:
@@ -63,27 +63,27 @@ def _emit(job: Job, winner: Settings) -> Reply:
 def _time(job: Job, around: Surroundings) -> tuple[float | str, ...]:
     """Replays of one step, under the regions of each of the job's settings."""
     assert job.facts and job.facts.script
-    with at_first_step(job, around, job.facts.script, job.timed[0], job.spec.seed) as (live, first):
-        loop = ScriptLoop(live, job.facts.script, first, 2, lambda entry: None, False)
-        for _ in range(2):
-            loop.advance()
-        live.use_data_of(loop.moments[-1])
-        speeds: list[float | str] = []
-        for settings in job.timed:
-            regions.remove(live.model)
-            regions.apply(live.model, settings.fp32)
-            seconds = []
-            try:
-                for _ in range(TIMED_STEPS):
-                    batch, began = live.load(loop.moments[-1].identify(0)), time.perf_counter()
-                    with live.backend.arithmetic(live.mode):
-                        live.run_again(batch, live.mode)
-                    live.backend.synchronize()
-                    seconds.append(time.perf_counter() - began)
-                speeds.append(settings.batch_per_gpu / statistics.median(seconds))
-            except Exception as error:
-                speeds.append(f"a step raises {raised(error)}")
-        return tuple(speeds)
+    live, first = at_first_step(job, around, job.facts.script, job.timed[0], job.spec.seed)
+    loop = ScriptLoop(live, job.facts.script, first, 2, lambda entry: None, False)
+    for _ in range(2):
+        loop.advance()
+    live.use_data_of(loop.moments[-1])
+    speeds: list[float | str] = []
+    for settings in job.timed:
+        regions.remove(live.model)
+        regions.apply(live.model, settings.fp32)
+        seconds = []
+        try:
+            for _ in range(TIMED_STEPS):
+                batch, began = live.load(loop.moments[-1].identify(0)), time.perf_counter()
+                with live.backend.arithmetic(live.mode):
+                    live.run_again(batch, live.mode)
+                live.backend.synchronize()
+                seconds.append(time.perf_counter() - began)
+            speeds.append(settings.batch_per_gpu / statistics.median(seconds))
+        except Exception as error:
+            speeds.append(f"a step raises {raised(error)}")
+    return tuple(speeds)
 
 
 def _verify(job: Job, winner: Settings, around: Surroundings) -> Iterator[Check]:

@@ -68,13 +68,13 @@ def base_values(job: Job) -> dict[str, Any]:
 
 def read_script(job: Job, around: Surroundings) -> Reply:
     """A script whose first step fails is tried once more in true fp32, in case its own half weights are the cause."""
-    with running(job, around, Wanted(FP32, "fp32"), base_values(job), None, job.spec.seed) as session:
-        watch = _Watch(session, widen=job.attempt > 0)
-        if (error := watch.follow()) is not None:
-            if not job.attempt and (watch.may_be_half or is_out_of_memory(error)):
-                return Reply(again=True)
-            raise error
-        return Reply(script=watch.script())
+    session = running(job, around, Wanted(FP32, "fp32"), base_values(job), None, job.spec.seed)
+    watch = _Watch(session, widen=job.attempt > 0)
+    if (error := watch.follow()) is not None:
+        if not job.attempt and (watch.may_be_half or is_out_of_memory(error)):
+            return Reply(again=True)
+        raise error
+    return Reply(script=watch.script())
 
 
 class _Watch:

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,26 +16,24 @@ from amptune.workloads.script.follower import Began, Update
 from amptune.workloads.script.live import LiveScript
 from amptune.workloads.script.process import Ended, Event
 from amptune.workloads.script.program import read_command
-from amptune.workloads.script.session import Session, Surroundings, started
+from amptune.workloads.script.session import Session, Surroundings, start
 
 
-@contextmanager
 def running(
     job: Job, around: Surroundings, wanted: Wanted, values: Mapping[str, Any], script: Script | None, seed: int
-) -> Iterator[Session]:
+) -> Session:
     """`values` fill the command's placeholders."""
     spec, gpus = job.spec, values["gpus"]
     os.chdir(str(spec.workload.folder))
     program = read_command(command.filled(str(spec.workload.command), values), gpus)
     seeds = (seed, None if seed == spec.seed else seed)
-    with started(program, wanted, around, program.ranks or gpus, script.loop if script else None, seeds) as session:
-        seconds = spec.budget.first_step_seconds
-        late = f"the script made no optimizer step within {seconds:g} s (budget.first_step_seconds)"
-        session.process.deadline = time.monotonic() + seconds, late
-        yield session
+    session = start(program, wanted, around, program.ranks or gpus, script.loop if script else None, seeds)
+    seconds = spec.budget.first_step_seconds
+    late = f"the script made no optimizer step within {seconds:g} s (budget.first_step_seconds)"
+    session.process.deadline = time.monotonic() + seconds, late
+    return session
 
 
-@contextmanager
 def at_first_step(
     job: Job,
     around: Surroundings,
@@ -45,7 +42,7 @@ def at_first_step(
     seed: int,
     true_fp32: bool = False,
     values: Mapping[str, Any] | None = None,
-) -> Iterator[tuple[LiveScript, Event]]:
+) -> tuple[LiveScript, Event]:
     mode = FP32 if true_fp32 else mode_in(script, settings)
     wanted = Wanted(
         mode,
@@ -53,25 +50,24 @@ def at_first_step(
         settings.fp32,
         **script.rates_and_weights(settings, str(job.spec.workload.command), True),
     )
-    with running(job, around, wanted, values or values_of(job, settings), script, seed) as session:
-        process, answer = session.process, None
-        while not isinstance(event := process.next_event(answer), Began):
-            if isinstance(event, Ended):
-                raise event.error or AmptuneError(
-                    f"with these settings the script never reaches its loop at {script.loop[0]}:{script.loop[1]}"
-                )
-            answer = rates_of(event.optimizer) if isinstance(event, Update) else None
-        process.deadline = None
-        live = LiveScript(session, settings, mode, script.optimizers)
-        own = live.backend.own_halves or live.has_half_state
-        if mode.half or own:  # otherwise the script runs just as it does by itself
-            live.backend = replace(live.backend, own_halves=own)
-        if mode.half or own or live.backend.careful:
-            process.in_script(lambda: process.contexts.enter_context(live.backend.arithmetic(replace(mode, tf32=None))))
-        if not mode.half and not live.backend.emulated and (job.plan is None or not job.plan.measure):
-            live.activations.on_host = job.attempt > 0
-            process.in_script(lambda: process.contexts.enter_context(live.activations.kept()))
-        yield live, event
+    session = running(job, around, wanted, values or values_of(job, settings), script, seed)
+    process, answer = session.process, None
+    while not isinstance(event := process.next_event(answer), Began):
+        if isinstance(event, Ended):
+            raise event.error or AmptuneError(
+                f"with these settings the script never reaches its loop at {script.loop[0]}:{script.loop[1]}"
+            )
+        answer = rates_of(event.optimizer) if isinstance(event, Update) else None
+    process.deadline = None
+    live = LiveScript(session, settings, mode, script.optimizers)
+    own = live.backend.own_halves or live.has_half_state
+    live.backend = replace(live.backend, own_halves=own)
+    if mode.half or own or live.backend.careful:  # otherwise the script runs just as it does by itself
+        process.in_script(lambda: process.contexts.enter_context(live.backend.arithmetic(replace(mode, tf32=None))))
+    if not mode.half and not live.backend.emulated and (job.plan is None or not job.plan.measure):
+        live.activations.on_host = job.attempt > 0
+        process.in_script(lambda: process.contexts.enter_context(live.activations.kept()))
+    return live, event
 
 
 def mode_in(script: Script, settings: Settings) -> Mode:

@@ -76,9 +76,7 @@ def _by_schedulers(optimizers: Sequence[Optimizer]) -> tuple[Rates, int, str | N
         if steppers:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch notices that the optimizer did not step
-                rates, peak, error = schedule.climb(
-                    optimizer, partial(_step_all, steppers), 0.0, schedule.PLATEAU
-                )  # type: ignore[misc]
+                rates, peak, error = schedule.climb(optimizer, partial(_step_all, steppers), 0.0, schedule.PLATEAU)  # type: ignore[misc]
             longest = max(longest, len(rates))
             problem = problem or (error and f"rates above {rates[-1]:.3g}: the scheduler then raises {error!r:.120}")
         peaks.append(list(peak))

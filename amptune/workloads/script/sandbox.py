@@ -37,13 +37,17 @@ _CHANGES |= {"os.rename": 0, "os.symlink": 1, "os.link": 1}
 _ONLY_READS = re.compile(
     r"(\S*/)?(nvidia-smi|nvcc (-V|--version)|uname|hostname|whoami|nproc|lscpu|free|df|ls|cat|echo|date|pwd|which|clear"
     r"|ldconfig -p|g?cc --version|pip (freeze|list)|\S*python\S* -m pip (freeze|list)"
-    r"|git( -C \S+)? (rev-parse|describe|log|diff|diff-index|status|show|branch --show-current|remote -v))( [^;&|<>`$]*)?"
+    r"|git( -C \S+)? (rev-parse|describe|log|diff|diff-index|status|show|branch --show-current|remote -v))"
+    r"( [^;&|<>`$]*)?"
 )
 
 
-def enter(job: Path, upper: Path, refuse: Callable[[str], NoReturn], written: Callable[[str], None]) -> str:
-    """Lasts for the process. Returns the script's temporary folder, which is elsewhere: sockets need short paths."""
-    scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="amptune-")
+def enter(job: Path, upper: Path, refuse: Callable[[str], NoReturn], written: Callable[[str], None]) -> None:
+    """Lasts for the process. What the script writes goes to `upper`, which is inside `job`."""
+    (temporary := upper / ".temporary").mkdir(parents=True, exist_ok=True)
+    # Sockets are made there, and need a short path.
+    short = f"/proc/{os.getpid()}/fd/{os.open(temporary, os.O_RDONLY)}"
+    scratch = tempfile.tempdir = short if sys.platform == "linux" else str(temporary)
     os.environ.update(
         _TRACKERS_OFF, TMPDIR=scratch, GIT_OPTIONAL_LOCKS="0", MLFLOW_TRACKING_URI=f"sqlite:///{scratch}/mlflow.db"
     )
@@ -58,7 +62,7 @@ def enter(job: Path, upper: Path, refuse: Callable[[str], NoReturn], written: Ca
     for cache in caches[:1] + caches[3:]:
         with suppress(OSError):  # a read-only home has no cache to fill
             cache.mkdir(parents=True, exist_ok=True)
-    passing = [str(job), scratch, "/dev", "/proc", "/sys", *map(str, caches)]
+    passing = [str(job), "/dev", "/proc", "/sys", *map(str, caches)]
     if Path.cwd().is_relative_to("/dev"):  # /dev/shm
         passing[2:3] = [str(entry) for entry in Path("/dev").iterdir() if entry.name != "shm"]
     overlay = Overlay(upper, passing, written)
@@ -70,7 +74,6 @@ def enter(job: Path, upper: Path, refuse: Callable[[str], NoReturn], written: Ca
     # A spawned child would start without any of this.
     for kind in (multiprocessing.context.SpawnProcess, multiprocessing.context.ForkServerProcess):
         kind._Popen = staticmethod(multiprocessing.context.ForkProcess._Popen)  # type: ignore
-    return scratch
 
 
 def _audit(overlay: Overlay, refuse: Callable[[str], NoReturn], kernel_helps: bool, event: str, arguments: Any) -> None:

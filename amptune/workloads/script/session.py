@@ -1,9 +1,7 @@
 """Start a script for one job, with all that stands between it and the machine."""
 
 import os
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,35 +44,31 @@ class Session:
     tables: dict[int, tuple[nn.Module, str, torch.Tensor]]  # fp32 buffers as they were before the script cast them
 
 
-@contextmanager
-def started(
+def start(
     program: Program, wanted: Wanted, around: Surroundings, gpus: int, loop: Place | None, seeds: tuple[int, int | None]
-) -> Iterator[Session]:
+) -> Session:
     """The first seed is for a script that sets none. A second replaces its own, once it has an optimizer."""
     backend, process = around.backend, Process(around.job, around.heartbeat)
     for name in [name for name in os.environ if name.startswith("SLURM_")]:  # the script would take them for its own
         del os.environ[name]
-    scratch = sandbox.enter(around.job, around.upper, process.refuse, around.written)
-    try:
-        if backend.emulated:
-            devices.pretend_gpus(gpus)
-        elif around.ranks == 1:
-            torch.cuda.device_count = lambda: gpus  # type: ignore[assignment]
-        group = Group(around.rank, program.ranks or gpus, around.ranks == 1, backend.emulated, process.refuse)
-        follower = Follower(wanted, process, backend, loop)
-        if (later := seeds[1]) is not None:
-            follower.on_optimizer = lambda: seed_everything(later + 7919 * around.rank)
+    sandbox.enter(around.job, around.upper, process.refuse, around.written)
+    if backend.emulated:
+        devices.pretend_gpus(gpus)
+    elif around.ranks == 1:
+        torch.cuda.device_count = lambda: gpus  # type: ignore[assignment]
+    group = Group(around.rank, program.ranks or gpus, around.ranks == 1, backend.emulated, process.refuse)
+    follower = Follower(wanted, process, backend, loop)
+    if (later := seeds[1]) is not None:
+        follower.on_optimizer = lambda: seed_everything(later + 7919 * around.rank)
 
-        def run() -> None:
-            if not backend.emulated:
-                torch.cuda.set_device(backend.device)
-            program.run(around.rank, backend.device.index or around.rank, group.world)
+    def run() -> None:
+        if not backend.emulated:
+            torch.cuda.set_device(backend.device)
+        program.run(around.rank, backend.device.index or around.rank, group.world)
 
-        seed_everything(seeds[0])
-        process.start(run)
-        yield Session(process, follower, group, backend, _keep_tables() if follower.precision.own.half_weights else {})
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    seed_everything(seeds[0])
+    process.start(run)
+    return Session(process, follower, group, backend, _keep_tables() if follower.precision.own.half_weights else {})
 
 
 def _keep_tables() -> dict[int, tuple[nn.Module, str, torch.Tensor]]:
