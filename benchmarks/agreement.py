@@ -22,7 +22,7 @@ def main() -> int:
             try:
                 return verdict(case, Path(folder), launcher)[1]
             except AmptuneError as error:
-                return error
+                return f"{error!s:.200}"
 
     with (
         closing(LocalLauncher(env=standin.environment())) as device,

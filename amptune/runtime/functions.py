@@ -77,8 +77,11 @@ def _modules(name: str) -> list[ModuleType]:
     for alias in ("__main__", "__mp_main__"):
         script = sys.modules.get(alias)
         spec, file = getattr(script, "__spec__", None), getattr(script, "__file__", None)
-        if script and name == (spec.name if spec else Path(file or "").stem):
+        own_name = spec.name if spec else Path(file or "").stem
+        if script and name == own_name:
             found.append(script)
+        elif script and name.startswith(f"{own_name}.") and own_name not in sys.modules:
+            return []  # importing that would run the script a second time
     if name in sys.modules or not found:
         try:
             found.append(importlib.import_module(name))

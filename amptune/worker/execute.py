@@ -181,7 +181,7 @@ def _reply_to(error: BaseException, job: Job, printed: str) -> Reply:
     if job.kind == "verify":
         return Reply(checks=(Check(name="training", expected="runs", found=text, passed=False),))
     return Reply(
-        error=f"the {'script fails by itself' if job.spec.workload.command else 'workload could not run'}:\n{text}"
+        error=f"the {'script fails by itself' if theirs and job.spec.workload.command else 'workload could not run'}:\n{text}"
     )
 
 

@@ -124,6 +124,7 @@ def test_the_fault_is_found_and_cured(search, style):
 def test_without_it_nothing_is_found(diagnose, style):
     result = diagnose(STYLES[style](""))
     assert (result.status, blamed(result)) == ("stable", set()), result.summary
+    assert result.tested.samples_swept == (0 if "no loader" in style or "prefetcher" in style else 256)
 
 
 def test_arithmetic_that_is_written_into_the_loop_is_cured(search):

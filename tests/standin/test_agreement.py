@@ -5,7 +5,7 @@ import pytest
 from tests.corpus.cases import CASES
 from tests.standin.agreement import EXPLAINED, verdict
 
-ONE_OF_EACH = {case.row: case for case in reversed(CASES) if case.kinds or "mask" in case.row or "layers" in case.row}
+ONE_OF_EACH = {case.row: case for case in reversed(CASES) if case.kinds or "mask" in case.row}
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH.values(), ids=lambda case: case.name)

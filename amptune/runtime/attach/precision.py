@@ -94,8 +94,9 @@ def _redirect_half_casts(dtype: torch.dtype) -> None:
     """`model.half()` and the `.half()` of its inputs. A module's cast goes through these methods too."""
 
     def cast(stock: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        # A cast to the type of some result, under autocast, is no cast of the model or its inputs.
-        if compat.autocast_enabled("cuda") and sys._getframe(2).f_code.co_name == "forward":
+        caller = sys._getframe(2)
+        to_match_a_result = compat.autocast_enabled("cuda") and caller.f_code.co_name == "forward"
+        if to_match_a_result or caller.f_globals.get("__name__", "").startswith("amptune."):
             return stock(tensor, *args, **kwargs)
 
         def swapped(value: Any) -> Any:

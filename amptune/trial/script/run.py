@@ -106,7 +106,7 @@ class ScriptTrial(Trial):
         self.usual = usual or list(filter(None, failing))
         if not self.usual:
             return
-        live.use_data_of(self.usual[0])
+        live.use_data_of(self.usual[0], self.script.indexable)
         self.has_dataset &= live.pool is not None
         self.ordinary, self.hardest = self._batches(self.twin_batch)
         if usual and (self.own.fixed is None or len(self.own.fixed.batch_ids) < FIXED_BATCHES):
@@ -290,7 +290,7 @@ class ScriptTrial(Trial):
         loader = next((drawn.loader for drawn in reversed(recent) if drawn.indices), None)
         for number in range(batches.WALKED_EPOCHS):
             everyone: list[list[int] | None] = [None] * self.plan.ranks
-            dist.all_gather_object(everyone, loader and list(map(len, epoch_of(loader, number))), group=group)
+            dist.all_gather_object(everyone, None if loader is None else list(map(len, epoch_of(loader, number))), group=group)
             if None in everyone:
                 self.untested["sampler"] = "the end of an epoch on each rank: no sampler was found that can be walked"
             elif finding := batches.uneven(everyone, number):  # type: ignore[arg-type]

@@ -40,7 +40,7 @@ def inspect_script(job: Job, around: Surroundings) -> Reply:
         raise bad.error
     moment = loop.moments[-1] if loop.moments else live.follower.moment
     assert moment is not None
-    live.use_data_of(moment)
+    live.use_data_of(moment, indexable=True)
     base = _complete(job, live, script, 1.0)
     live.settings = base.but(precision="fp32", fp32=(), loss_weights={})
     indexable, widened = _try_other_samples(live, spec.seed)
@@ -98,7 +98,8 @@ def _try_other_samples(live: LiveScript, seed: int) -> tuple[bool, bool]:
         batches.random_batches(len(live.pool), live.settings.batch_per_gpu, seed), BATCHES_TRIED
     ):
         try:
-            if live.steps(start, [batch_id])[0].run(Replay(FP32)).error is None:
+            other = live.steps(start, [batch_id])[0].run(Replay(FP32))
+            if other.error is None and other.terms != own.terms:  # a prefetcher would hold it back for the next step
                 return True, own.widened
         except Exception as error:  # a sample that does not load, or samples that only its own sampler can batch
             if isinstance(error, AmptuneError):
@@ -112,7 +113,7 @@ def _complete(job: Job, live: LiveScript, script: Script, rate: float) -> Settin
     drawn, loaded = live.base.batches(), live.follower.loaders.recent
     loader = drawn[0].loader if drawn else loaded[-1].loader if loaded else None
     inputs = [shape[0] for shape in live.follower.first_input or () if shape]
-    per_gpu = (loader and loader.batch_size) or (len(drawn[0].indices) if drawn else 0) or next(iter(inputs), 1)
+    per_gpu = getattr(loader, "batch_size", None) or (len(drawn[0].indices) if drawn else 0) or next(iter(inputs), 1)
     gpus = script.ranks
     if base.gpus not in (1, gpus):
         problem = f"is {base.gpus}, but the command trains on {gpus} rank(s): "

@@ -67,7 +67,7 @@ def _time(job: Job, around: Surroundings) -> tuple[float | str, ...]:
     loop = ScriptLoop(live, job.facts.script, first, 2, lambda entry: None, False)
     for _ in range(2):
         loop.advance()
-    live.use_data_of(loop.moments[-1])
+    live.use_data_of(loop.moments[-1], indexable=False)
     speeds: list[float | str] = []
     for settings in job.timed:
         regions.remove(live.model)

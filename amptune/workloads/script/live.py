@@ -64,10 +64,10 @@ class LiveScript(LiveTask):
             if path is not None
         }
 
-    def use_data_of(self, moment: Moment) -> None:
+    def use_data_of(self, moment: Moment, indexable: bool) -> None:
         """Other samples can be put into a step that took its batches, as they were, from an indexable dataset."""
         self.base, drawn = moment, moment.batches()
-        if drawn and all(kept.indices for kept in drawn) and (loader := drawn[0].loader) is not None:
+        if indexable and drawn and all(kept.indices for kept in drawn) and (loader := drawn[0].loader) is not None:
             if hasattr(loader.dataset, "__len__") and hasattr(loader.dataset, "__getitem__"):
                 self.pool = Pool(loader)
                 self.task = replace(self.task, dataset=self.pool, collate=loader.collate_fn)
@@ -188,7 +188,7 @@ class ScriptStep(TaskStep):
         return super().narrowed(passing) if self.live.pool and self.batch.samples and passing.batch.samples else ()
 
     def samples(self) -> Samples:
-        if not self.batch.samples:
+        if not (self.live.pool and self.batch.samples):
             return Samples(
                 "a batch of the validation"
                 if isinstance(self.batch, CallId)

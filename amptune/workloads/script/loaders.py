@@ -186,6 +186,9 @@ def _same(value: Any, part: Any) -> bool:
     """Whether `value` is `part`, perhaps moved to another device on the way."""
     if isinstance(value, Mapping) != isinstance(part, Mapping) or len(_children(value)) != len(_children(part)):
         return False
+    pairs = zip(_children(value), _children(part))
+    if any(key != other or len(tensors_of(a)) != len(tensors_of(b)) for (key, a), (other, b) in pairs):
+        return False
     ours, theirs = tensors_of(value), tensors_of(part)
     if not ours or [t.shape for t in ours] != [t.shape for t in theirs] or any(t.layout != torch.strided for t in ours):
         return False

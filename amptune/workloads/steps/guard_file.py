@@ -141,7 +141,7 @@ def _index_of(live: LiveTask, item: Any, name: str | None) -> tuple[int | None, 
             same = PurePath(live.name_of(index) or "").name == name
         else:
             try:
-                found = tensors(live.load(batches.BatchId((index,), 0)))
+                found = tensors(batches.load(live.task, batches.BatchId((index,), 0)))
             except batches.SampleError:
                 continue
             same = bool(wanted) and len(found) == len(wanted) and all(map(_equal_but_for_padding, found, wanted))
