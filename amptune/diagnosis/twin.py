@@ -179,12 +179,8 @@ class Twins:
             half = self._raise_scale(step, regions, half)
             excess = gaps.past_limits(apart := gaps.between(step, half.result, twin), strict)
         found = replace(found, distances=(apart, apart))
-        if not all(what.parameter for what in excess):
-            found = self._investigate(found, regions, excess, strict)
-            self._guilty.update(excess if found.silent else ())
-            return found
         if self._fruitless >= FRUITLESS:
-            excess = {what: gap for what, gap in excess.items() if what in self._guilty or gap > max(2 * self._noise.get(what, 0.0), UNDERFLOWED)}
+            excess = {what: gap for what, gap in excess.items() if not self._is_noise(what, gap)}
         if not excess:
             return found
         if (found := self._investigate(found, regions, excess, strict)).silent:
@@ -193,6 +189,10 @@ class Twins:
             self._fruitless += 1
             self._noise.update({what: max(gap, self._noise.get(what, 0.0)) for what, gap in excess.items()})
         return found
+
+    def _is_noise(self, what: Quantity, gap: float) -> bool:
+        usual = max(2 * self._noise.get(what, 0.0), UNDERFLOWED)
+        return what.parameter is not None and what not in self._guilty and gap <= usual
 
     def _investigate(self, found: Comparison, regions: Regions, excess: Gaps, strict: bool) -> Comparison:
         """The dear questions: is it beyond the floor, and is there an operator to blame?"""
@@ -203,6 +203,8 @@ class Twins:
         if clear and (scaled := self._changed_while_scaled(step, clear)):
             return replace(found, silent=scaled, clear=True, located=True)
         if not (clear or strict) and all(what.parameter for what in excess):
+            return found
+        if not (clear or self._guilty) and self._fruitless >= 2 * FRUITLESS:  # within the floor, as it always was
             return found
         return self._locate(found, regions, excess, clear, strict)
 
