@@ -8,7 +8,7 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist worksteal
 .PHONY: demo test test-frameworks test-standin test-scripts test-pretrained test-system test-gpu lint bench bench-gpu
 
 demo: .venv/ready
-	$(BIN)/amptune search configs/shapes.yaml --jobs 2
+	$(BIN)/amptune search -- python examples/train.py --amp
 
 test: .venv/ready
 	$(call PYTEST,$(BIN)) tests/core

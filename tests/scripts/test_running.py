@@ -42,9 +42,8 @@ def test_the_guard_saves_a_late_fault_which_then_replays(search, tmp_path, launc
     done = cli("run", tmp_path / "study", env={**standin.environment(), "LATE": "-3"})
     assert done.returncode == 1 and "next: amptune diagnose" in done.stderr
     (saved,) = (tmp_path / "study/guard").iterdir()
-    assert blamed(amptune.diagnose(tmp_path / "study/stable.yaml", replay=saved, launcher=launcher)) == {
-        ("bad-sample", "log")
-    }
+    result = amptune.diagnose(tmp_path / "study/stable.yaml", replay=saved, launcher=launcher)
+    assert blamed(result) == {("bad-sample", "log")}
 
 
 def test_attaching_leaves_an_fp32_scripts_losses_bit_identical(search, tmp_path):

@@ -4,8 +4,11 @@ import amptune
 
 # Where the stand-in's CPU kernels differ from CUDA's, and so from the emulation.
 EXPLAINED = {
-    **dict.fromkeys(("stock_layers", "stock_layers-bf16"), "the stand-in has no fused LSTM cell, so the workload cannot run"),
-"crowded_graph-bf16": "the stand-in sums in fp32 where CUDA's atomic adds round after every term"}
+    **dict.fromkeys(
+        ("stock_layers", "stock_layers-bf16"), "the stand-in has no fused LSTM cell, so the workload cannot run"
+    ),
+    "crowded_graph-bf16": "the stand-in sums in fp32 where CUDA's atomic adds round after every term",
+}
 
 
 def verdict(case, folder, launcher):

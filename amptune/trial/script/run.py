@@ -290,7 +290,9 @@ class ScriptTrial(Trial):
         loader = next((drawn.loader for drawn in reversed(recent) if drawn.indices), None)
         for number in range(batches.WALKED_EPOCHS):
             everyone: list[list[int] | None] = [None] * self.plan.ranks
-            dist.all_gather_object(everyone, None if loader is None else list(map(len, epoch_of(loader, number))), group=group)
+            dist.all_gather_object(
+                everyone, None if loader is None else list(map(len, epoch_of(loader, number))), group=group
+            )
             if None in everyone:
                 self.untested["sampler"] = "the end of an epoch on each rank: no sampler was found that can be walked"
             elif finding := batches.uneven(everyone, number):  # type: ignore[arg-type]

@@ -65,6 +65,8 @@ def inspect_script(job: Job, around: Surroundings) -> Reply:
     )
     base = _complete(job, live, script, peak)
     _check(job, live, script, base)
+    guess = "the batch size: with no DataLoader it is the first dimension of the model's input; set base.batch_size"
+    guessed = not live.follower.loaders.recent and spec.base.batch_size is None
     no_data = "rare and hard samples: its batches do not come straight from a DataLoader over an indexable dataset"
     facts = Facts(
         machine=machine({}, live.backend),
@@ -81,7 +83,7 @@ def inspect_script(job: Job, around: Surroundings) -> Reply:
         seconds=seconds,
         steps_run=live.passes + loop.number,
         own_halves=widened or live.has_half_state or MODES[script.precision].half_weights,
-        untested=tuple(filter(None, [doubt, no_data * (not indexable)])),
+        untested=tuple(filter(None, [doubt, no_data * (not indexable), guess * guessed])),
         script=script,
     )
     return Reply(facts=facts)
@@ -115,6 +117,8 @@ def _complete(job: Job, live: LiveScript, script: Script, rate: float) -> Settin
     inputs = [shape[0] for shape in live.follower.first_input or () if shape]
     per_gpu = getattr(loader, "batch_size", None) or (len(drawn[0].indices) if drawn else 0) or next(iter(inputs), 1)
     gpus = script.ranks
+    if loader is None and base.batch_size is not None:  # the first dimension of the input is only a guess
+        per_gpu = base.batch_size // gpus
     if base.gpus not in (1, gpus):
         problem = f"is {base.gpus}, but the command trains on {gpus} rank(s): "
         problem += "put {gpus} in workload.command, as in `torchrun --nproc_per_node {gpus}`"
