@@ -23,7 +23,7 @@ test-standin: .venv/ready
 	$(call PYTEST,$(BIN)) tests/standin
 
 test-scripts: .venv/extras
-	$(call PYTEST,$(BIN)) tests/scripts
+	$(call PYTEST,$(BIN)) tests/scripts tests/trainers
 
 test-pretrained: .venv/extras
 	$(call PYTEST,$(BIN)) tests/pretrained
@@ -58,7 +58,8 @@ bench-gpu: .venv/ready
 	touch $@
 
 .venv/extras: .venv/ready
-	$(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard hydra-core tensorboard
+	$(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard hydra-core tensorboard \
+	  accelerate lightning peft
 	touch $@
 
 CONDA_mmdet := python=3.10 mmdet "mmcv=2.1.0=cpu*" torchvision "setuptools<81"

@@ -31,7 +31,7 @@ for _ in sys.stdin:
 def main() -> None:
     with TemporaryDirectory() as folder:
         orders = {"precision": "fp32", "own": "fp32", "fp32": [{"module": "fc"}], "reports": folder}
-        orders |= {"rates_and_weights": {"rate_factor": 0.5}, "guard": {"folder": folder}}
+        orders |= {"done_inside": {"rate_factor": 0.5}, "guard": {"folder": folder}}
         attached = {"AMPTUNE_RUN": json.dumps(orders), "PYTHONPATH": os.pathsep.join([str(SITE), *sys.path])}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         processes = [

@@ -53,6 +53,11 @@ def everything_about(model):
 
 
 class StepContract:
+    term, prefix = "mse", ""  # the loss term's name, and what the paths in `model()` begin with
+
+    def net(self, step):
+        return step.model
+
     def steps(self, folder, gain=1.0, spoilt=False):
         """A step in fp16 on all of `data(spoilt)`, and one at the same weights that passes."""
         raise NotImplementedError
@@ -61,8 +66,8 @@ class StepContract:
     def test_a_step_repeats_exactly_however_the_training_has_moved_on(self, tmp_path, mode):
         step, _ = self.steps(tmp_path)
         first = step.run(Replay(mode))
-        step.model(torch.randn(3, 4))
-        nn.init.zeros_(step.model[0].weight)
+        self.net(step)(torch.randn(3, 4))
+        nn.init.zeros_(self.net(step)[0].weight)
         second = step.run(Replay(mode))
         assert first.ok and first.terms == second.terms
         assert first.grads and all(map(torch.equal, first.grads.values(), second.grads.values()))
@@ -70,25 +75,27 @@ class StepContract:
     @pytest.mark.parametrize("spoilt", [False, True])
     def test_a_replay_leaves_the_training_as_it_was(self, tmp_path, spoilt):
         step, _ = self.steps(tmp_path, spoilt=spoilt)
-        step.model(torch.randn(3, 4)).sum().backward()
-        before = everything_about(step.model)
-        step.nudged(0, 0.01).run(Replay(FP16, (Region("module", "4"),), 8.0, Tracer(step.sites)))
-        assert everything_about(step.model) == before
+        self.net(step)(torch.randn(3, 4)).sum().backward()
+        before = everything_about(self.net(step))
+        step.nudged(0, 0.01).run(Replay(FP16, (Region("module", f"{self.prefix}4"),), 8.0, Tracer(step.sites)))
+        assert everything_about(self.net(step)) == before
 
     def test_gradients_come_back_unscaled(self, tmp_path):
         step, _ = self.steps(tmp_path)
-        plain, scaled = (step.run(Replay(FP32, loss_scale=scale)).grads["4.weight"] for scale in (1.0, 1024.0))
+        plain, scaled = (
+            step.run(Replay(FP32, loss_scale=scale)).grads[f"{self.prefix}4.weight"] for scale in (1.0, 1024.0)
+        )
         assert torch.allclose(plain, scaled)
 
     def test_a_nudge_moves_the_result_a_little(self, tmp_path):
         step, _ = self.steps(tmp_path)
-        plain, nudged = (one.run(Replay(FP32)).terms["mse"] for one in (step, step.nudged(0, 1e-3)))
+        plain, nudged = (one.run(Replay(FP32)).terms[self.term] for one in (step, step.nudged(0, 1e-3)))
         assert plain != nudged == pytest.approx(plain, rel=0.01)
 
     def test_an_overflow_is_blamed_and_cured(self, tmp_path):
         step, _ = self.steps(tmp_path, gain=1e5)
         (finding,) = probe([step], Twins(FP16)).cure.findings(FP16)
-        assert (finding.kind, finding.cured_by) == ("overflow", Region("module", "3"))
+        assert (finding.kind, finding.cured_by) == ("overflow", Region("module", f"{self.prefix}3"))
         assert "x * self.gain" in finding.source
 
     def test_a_failure_in_fp32_is_narrowed_to_its_sample(self, tmp_path):

@@ -40,6 +40,7 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
     if study is not None:
         _section("files", [str(study / name) for name in (*result.files, "report.html")])
         _section("train", filter(None, [wording.command_line(result, study)]))
+        _section("or set", wording.trainer_lines(result, study))
         _section("resume", filter(None, [wording.resume_line(result, study)]))
 
 

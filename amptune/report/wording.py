@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from amptune.formats.allowlist import ALLOWLIST_FILE
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
 from amptune.study.records import Edge, Result
@@ -93,3 +94,8 @@ def command_line(result: Result, study: Path) -> str | None:
 def resume_line(result: Result, study: Path) -> str | None:
     """How to go on from a checkpoint of the run that went wrong."""
     return result.resume_command and result.resume_command.replace("{study}", shlex.quote(str(study)))
+
+
+def trainer_lines(result: Result, study: Path) -> list[str]:
+    """The result as the settings of the user's own trainer, for those who prefer that to `amptune run`."""
+    return [line.replace("{allowlist}", repr(str(study / ALLOWLIST_FILE))) for line in result.trainer_settings]

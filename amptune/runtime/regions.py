@@ -86,6 +86,8 @@ def unwrap(model: nn.Module) -> nn.Module:
             model = model.module
         elif "_orig_mod" in model._modules:
             model = model._orig_mod  # type: ignore[assignment]
+        elif "_forward_module" in model._modules:  # Lightning Fabric's
+            model = model._modules.get("_original_module") or model._forward_module  # type: ignore[assignment]
         else:
             return model
 
@@ -110,12 +112,20 @@ def _targets(root: nn.Module, region: Region) -> list[Any]:
         paths = module_paths(root)
         found = [module for path, module in paths if region.matches(path)]
         if not found:
+            bare = Region("module", _without_peft(region.target))
+            found = [module for path, module in paths if bare.matches(_without_peft(path))]
+        if not found:
             raise AmptuneError(suggest(region.target, [path for path, _ in paths if path]))
         if any(type(module).forward is nn.Module.forward and "forward" not in vars(module) for module in found):
             raise AmptuneError(f"it is a container that is never called; write {region.target}.*")
         return found
     except AmptuneError as error:
         raise AmptuneError(f"the fp32 entry `{region}` matches nothing: {error}") from None
+
+
+def _without_peft(path: str) -> str:
+    """peft puts a model under `base_model.model`, and each layer that it adapts under `base_layer`."""
+    return f".{path}.".replace(".base_model.model.", ".").replace(".base_layer.", ".").strip(".")
 
 
 def _follow_weights(root: nn.Module) -> None:

@@ -11,7 +11,8 @@ from amptune.errors import AmptuneError, suggest
 from amptune.formats.yaml_text import inline
 from amptune.spec.settings import Settings
 
-AXES = ("lr", "batch_size", "batch_size_per_gpu", "gpus")
+BATCH_SIZES = frozenset({"batch_size", "batch_size_per_gpu"})
+AXES = ("lr", "gpus", *BATCH_SIZES)
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\{)?([A-Za-z_][\w.-]*)\}(?(1)\})")  # `${x}` is Hydra's, and `{{x}}` gives `{x}`
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=")
 

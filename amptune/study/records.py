@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from amptune.formats.files import encodable
-from amptune.spec.command import placeholders
+from amptune.spec.command import BATCH_SIZES, placeholders
 from amptune.spec.model import Budget
 from amptune.spec.settings import RegionEntry, Settings
 
@@ -163,14 +163,20 @@ class Script(Record):
     first_share: float = 1.0  # of the peak, at the first step
     warmup_steps: int = 0
     indexable: bool = False  # other samples can be put into its steps
+    trainer: str | None = None  # that it trains through, if amptune knows it
+    batch_per_gpu: int = 0
+    own_halves: bool = False  # with autocast off it runs only if its half casts are widened
 
-    def rates_and_weights(self, settings: Settings, command: str, pinned: bool) -> dict[str, Any]:
+    def done_inside(self, settings: Settings, command: str, pinned: bool) -> dict[str, Any]:
         """What no placeholder does, and must be done inside the script. `pinned` overrules the script's own rate."""
         named = placeholders(command)
         weights = {key: weight for key, weight in settings.loss_weights.items() if key not in named and weight != 1}
+        inside: dict[str, Any] = {"loss_weights": weights}
+        if self.batch_per_gpu not in (0, settings.batch_per_gpu) and self.trainer and not named & BATCH_SIZES:
+            inside["batch_sizes"] = (self.batch_per_gpu, settings.batch_per_gpu)
         if "lr" in named or not self.rate:
-            return {"loss_weights": weights}
-        return {"rate_factor": settings.lr / self.rate, "built_rate": self.built_rate * pinned, "loss_weights": weights}
+            return inside
+        return {**inside, "rate_factor": settings.lr / self.rate, "built_rate": self.built_rate * pinned}
 
 
 class Facts(Record):
@@ -246,6 +252,7 @@ class Result(Record):
     trial: int | None = None  # the first that ran `config` as it is
     files: tuple[str, ...] = ()  # to use, relative to the study folder
     command: str | None = None  # `{study}` stands for the study folder
+    trainer_settings: tuple[str, ...] = ()  # the same for the user's trainer; `{allowlist}` stands for that file
     resume_command: str | None = None  # the same, going on from a checkpoint of the user's earlier run
     machine: Machine
     seconds: float = 0.0

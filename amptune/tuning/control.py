@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from amptune.spec import Settings
-from amptune.spec.command import placeholders
+from amptune.spec.command import BATCH_SIZES, placeholders
 from amptune.study.plan import warmup_steps
 from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
 from amptune.tuning import learning
@@ -30,11 +30,10 @@ class Control:
 
 def run_control(runner: Runner, settings: Settings) -> Control:
     record = runner.run(runner.plans.control(settings))
-    command = runner.spec.workload.command
-    can_shrink = command is None or any(name.startswith("batch_size") for name in placeholders(command))
-    while (
-        record.outcome == "out-of-memory" and settings.batch_per_gpu > 1 and can_shrink
-    ):  # half precision may still fit
+    script, command = runner.facts.script, runner.spec.workload.command
+    can_shrink = script is None or bool(script.trainer or BATCH_SIZES & placeholders(str(command)))
+    # Half precision may still fit where fp32 does not.
+    while record.outcome == "out-of-memory" and settings.batch_per_gpu > 1 and can_shrink:
         smaller = settings.batch_per_gpu // 2 * settings.gpus
         settings = settings.but(batch_size=smaller, lr=settings.lr * smaller / settings.batch_size)
         record = runner.run(runner.plans.control(settings))

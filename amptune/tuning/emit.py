@@ -33,7 +33,11 @@ def emit(runner: Runner, result: Result) -> Result:
     """Write the winner's files, and return the result with their names."""
     assert result.config is not None
     reply = write_files(runner.spec, runner.facts, result.config, runner.folder.path, runner.supervisor, result)
-    told = {"resume_command": reply.resume_command, "untested": (*result.untested, *reply.untested)}
+    told = {
+        "resume_command": reply.resume_command,
+        "trainer_settings": reply.trainer_settings,
+        "untested": (*result.untested, *reply.untested),
+    }
     result = result.model_copy(update=told)
     return result.model_copy(update={"files": (*reply.files, ALLOWLIST_FILE, STABLE_FILE), "command": reply.command})
 

@@ -45,7 +45,7 @@ def run(study: Path, words: Sequence[str], on_fault: str, say: Callable[[str], N
             "precision": settings.precision,
             "own": script.precision,
             "fp32": [region.entry() for region in fp32],
-            "rates_and_weights": script.rates_and_weights(settings, text, pinned=changed),
+            "done_inside": script.done_inside(settings, text, pinned=changed),
             "guard": on_fault != "off"
             and {"folder": str(home / "guard"), "on_fault": on_fault, "spec": str(home / STABLE_FILE)},
             "reports": reports,

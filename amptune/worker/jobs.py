@@ -42,6 +42,7 @@ class Reply(Record):
     record: TrialRecord | None = None
     files: tuple[str, ...] = ()
     command: str | None = None
+    trainer_settings: tuple[str, ...] = ()
     resume_command: str | None = None
     untested: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()

@@ -1,7 +1,7 @@
 """Where amptune meets a script: its outermost module calls, its backward passes and its optimizers' steps."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from amptune.runtime.attach.losses import Losses, Terms
 from amptune.runtime.attach.models import Census, Models
 from amptune.runtime.attach.precision import Precision
 from amptune.runtime.attach.scaler import SuppliedScaler
+from amptune.runtime.attach.trainers import adapt_trainers
 from amptune.runtime.compat import HALF
 from amptune.runtime.patches import wrap
 from amptune.runtime.tf32 import set_tf32
@@ -32,6 +33,7 @@ class Wanted:
     rate_factor: float = 1.0
     built_rate: float = 0.0  # the factor is meant for optimizers built with this rate; 0 for any
     loss_weights: Mapping[str, float] = field(default_factory=dict)
+    batch_sizes: Sequence[int] = ()  # of one GPU: the script's own, and the one that its trainer is to use instead
 
 
 class Attachment:
@@ -53,6 +55,8 @@ class Attachment:
         wrap(torch.autograd, "backward", self._backward)
         wrap(Optimizer, "__init__", self._build_optimizer)
         self._watch_scalers()
+        self.trainer: str | None = None  # if the script uses one that amptune knows
+        adapt_trainers(self)
 
     # What a subclass may follow.
 
@@ -95,6 +99,11 @@ class Attachment:
         """A script may scale its own rate with the batch size, and that must not count twice."""
         then, now = self.wanted.built_rate, self.built_rate()
         return self.wanted.rate_factor * (then / now if then and now else 1.0)
+
+    def resize(self, loader: Any) -> None:
+        """Give the wanted batch size to a loader that has the script's own, before its trainer takes it over."""
+        if self.wanted.batch_sizes and getattr(loader, "batch_size", None) == self.wanted.batch_sizes[0]:
+            vars(loader)["batch_size"] = loader.batch_sampler.batch_size = self.wanted.batch_sizes[1]
 
     def start(self) -> Models:
         """Called when training begins, by when the script has built its models and defined its functions."""

@@ -28,7 +28,7 @@ WARN_AT_STEP = 100  # about a region that has not run, so that the user need not
 class RealRun(Attachment):
     def __init__(self, orders: dict[str, Any]) -> None:
         fp32 = tuple(map(Region.parse, orders["fp32"]))
-        super().__init__(Wanted(MODES[orders["precision"]], orders["own"], fp32, **orders["rates_and_weights"]))
+        super().__init__(Wanted(MODES[orders["precision"]], orders["own"], fp32, **orders["done_inside"]))
         self._orders, self._steps = orders, 0
         self._guard: Guard | None = None
         self._batch: Any = None  # the latest that a loader gave

@@ -61,6 +61,7 @@ def inspect_script(job: Job, around: Surroundings) -> Reply:
             "first_share": rates.top(seen[0]) / peak,
             "warmup_steps": warmup,
             "indexable": indexable,
+            "batch_per_gpu": _own_batch(live),
         }
     )
     base = _complete(job, live, script, peak)
@@ -109,21 +110,30 @@ def _try_other_samples(live: LiveScript, seed: int) -> tuple[bool, bool]:
     return False, own.widened
 
 
-def _complete(job: Job, live: LiveScript, script: Script, rate: float) -> Settings:
-    base, named = job.spec.base, command.placeholders(str(job.spec.workload.command))
+def _own_batch(live: LiveScript) -> int:
     assert live.base is not None
     drawn, loaded = live.base.batches(), live.follower.loaders.recent
     loader = drawn[0].loader if drawn else loaded[-1].loader if loaded else None
+    told = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     inputs = [shape[0] for shape in live.follower.first_input or () if shape]
-    per_gpu = getattr(loader, "batch_size", None) or (len(drawn[0].indices) if drawn else 0) or next(iter(inputs), 1)
+    return told or (len(drawn[0].indices) if drawn else 0) or next(iter(inputs), 1)
+
+
+def _complete(job: Job, live: LiveScript, script: Script, rate: float) -> Settings:
+    base, named = job.spec.base, command.placeholders(str(job.spec.workload.command))
+    per_gpu = _own_batch(live)
     gpus = script.ranks
-    if loader is None and base.batch_size is not None:  # the first dimension of the input is only a guess
-        per_gpu = base.batch_size // gpus
+    if not live.follower.loaders.recent and base.batch_size is not None:
+        per_gpu = base.batch_size // gpus  # the first dimension of the input is only a guess
     if base.gpus not in (1, gpus):
         problem = f"is {base.gpus}, but the command trains on {gpus} rank(s): "
         problem += "put {gpus} in workload.command, as in `torchrun --nproc_per_node {gpus}`"
         raise SpecMistake(("base", "gpus"), problem)
-    if base.batch_size not in (None, per_gpu * gpus) and not named & {"batch_size", "batch_size_per_gpu"}:
+    way_in = script.trainer or named & command.BATCH_SIZES
+    if job.spec.space.batch_size and not way_in:
+        problem = "has no way into the script: put {batch_size_per_gpu} or {batch_size} in workload.command"
+        raise SpecMistake(("space", "batch_size"), problem)
+    if base.batch_size not in (None, per_gpu * gpus) and not way_in:
         problem = f"is {base.batch_size}, but the script's is {per_gpu * gpus}: "
         problem += "put {batch_size_per_gpu} or {batch_size} in workload.command"
         raise SpecMistake(("base", "batch_size"), problem)

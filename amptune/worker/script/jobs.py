@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from amptune.formats.allowlist import LOOP
 from amptune.runtime import regions
+from amptune.runtime.attach.trainers import settings_for
 from amptune.spec import Settings, command
 from amptune.study.plan import Plan
 from amptune.study.records import Check, StepLog
@@ -51,12 +53,23 @@ def _emit(job: Job, winner: Settings) -> Reply:
     """The plain command, where its options say all."""
     assert job.facts and job.facts.script
     script, text = job.facts.script, str(job.spec.workload.command)
-    inside = script.rates_and_weights(winner, text, pinned=True)
+    inside = script.done_inside(winner, text, pinned=True)
     own_rate = inside.get("rate_factor", 1) == 1 and (
         "rate_factor" not in inside or winner.batch_size == job.facts.base.batch_size
     )
-    if winner.fp32 or winner.precision != script.precision or inside["loss_weights"] or not own_rate:
-        return Reply(command="amptune run {study}")
+    if (
+        winner.fp32
+        or winner.precision != script.precision
+        or inside["loss_weights"]
+        or "batch_sizes" in inside
+        or not own_rate
+    ):
+        lines = []
+        if script.trainer and LOOP not in winner.fp32 and not inside["loss_weights"]:  # those need `amptune run`
+            lines = settings_for(
+                script.trainer, winner.precision, winner.lr, winner.batch_per_gpu, "{allowlist}" * bool(winner.fp32)
+            )
+        return Reply(command="amptune run {study}", trainer_settings=tuple(lines))
     return Reply(command=shlex.join(command.filled(text, values_of(job, winner))))
 
 

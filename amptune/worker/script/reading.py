@@ -49,11 +49,6 @@ def base_values(job: Job) -> dict[str, Any]:
             f"the command has {{{name}}}, so base.{'.'.join(key)} must give the value that you train with",
         )
     ways_in: dict[Any, Any] = {
-        ("space", "batch_size"): (
-            spec.space.batch_size,
-            {"batch_size", "batch_size_per_gpu"},
-            "{batch_size_per_gpu} or {batch_size}",
-        ),
         ("space", "gpus"): (spec.space.gpus, {"gpus"}, "{gpus}"),
         **{("space", "overrides", key): (True, {key}, f"{{{key}}}") for key in spec.space.overrides},
         **{("base", "overrides", key): (True, {key}, f"{{{key}}}") for key in base.overrides},
@@ -123,6 +118,8 @@ class _Watch:
             precision=precision,
             scaler=self.scaled,
             ranks=ranks,
+            trainer=self.session.follower.trainer,
+            own_halves=self.widen,
         )
 
     def _stepped(self, optimizer: Optimizer) -> list[float]:

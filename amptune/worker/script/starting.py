@@ -48,7 +48,7 @@ def at_first_step(
         mode,
         script.precision,
         settings.fp32,
-        **script.rates_and_weights(settings, str(job.spec.workload.command), True),
+        **script.done_inside(settings, str(job.spec.workload.command), True),
     )
     session = running(job, around, wanted, values or values_of(job, settings), script, seed)
     process, answer = session.process, None
@@ -60,7 +60,7 @@ def at_first_step(
         answer = rates_of(event.optimizer) if isinstance(event, Update) else None
     process.deadline = None
     live = LiveScript(session, settings, mode, script.optimizers)
-    own = live.backend.own_halves or live.has_half_state
+    own = live.backend.own_halves or script.own_halves or live.has_half_state
     live.backend = replace(live.backend, own_halves=own)
     if mode.half or own or live.backend.careful:  # otherwise the script runs just as it does by itself
         process.in_script(lambda: process.contexts.enter_context(live.backend.arithmetic(replace(mode, tf32=None))))

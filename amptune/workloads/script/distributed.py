@@ -1,5 +1,6 @@
 """Give a distributed script the ranks of its job. Alone, a process plays rank 0 among others that are just like it."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -41,6 +42,8 @@ class Group:
         elif emulated:
             self._replace("barrier", lambda stock, *args, device_ids=None, **kwargs: stock(*args, **kwargs))
             self._replace("new_group", lambda stock, ranks=None, *args, **kwargs: stock(ranks, backend="gloo"))
+        for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+            when_imported(f"{package}.strategies.launchers.subprocess_script", self._launched_already)
         _refuse_sharding(refuse)
 
     def must_have_gradients(self) -> set[int]:
@@ -53,6 +56,16 @@ class Group:
             for p in wrapper.parameters()
             if p.requires_grad
         }
+
+    def _launched_already(self, launchers: Any) -> None:
+        """Lightning would start the other ranks itself."""
+        wrap(
+            launchers._SubprocessScriptLauncher,
+            "launch",
+            lambda stock, launcher, function, *args, trainer=None, **kwargs: function(*args, **kwargs),
+        )
+        if self.world > 1:
+            os.environ.setdefault("LOCAL_RANK", str(self.rank))
 
     def _replace(self, name: str, around: Callable[..., Any]) -> None:
         if hasattr(dist, name):

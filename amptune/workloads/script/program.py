@@ -10,9 +10,11 @@ from dataclasses import dataclass, field, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from amptune.errors import AmptuneError
 from amptune.spec.command import split_variables
+from amptune.trainers import accelerate
 
 _PYTHON = re.compile(r"python[0-9.]*")
 _TORCHRUN = ("torch.distributed.run", "torch.distributed.launch")
@@ -64,6 +66,8 @@ def read_command(command: Sequence[str], gpus: int) -> Program:
         program = _from_python(rest, gpus)
     elif name == "torchrun":
         program = _from_torchrun(_TORCHRUN[0], rest, gpus)
+    elif name == "accelerate-launch" or (name, rest[:1]) == ("accelerate", ["launch"]):
+        program = _from_accelerate(rest[name == "accelerate" :], gpus)
     else:
         program = _from_executable(first, rest)
     return replace(program, variables={**variables, **program.variables})
@@ -92,15 +96,23 @@ def _from_python(words: list[str], gpus: int) -> Program:
 
 def _from_torchrun(module: str, words: list[str], gpus: int) -> Program:
     options = __import__(module, fromlist=["parse_args"]).parse_args(words)
-    if options.no_python:
-        program = _from_executable(options.training_script, options.training_script_args)
-    elif options.module:
-        program = Program(options.training_script, tuple(options.training_script_args), is_module=True)
-    else:
-        program = _file(options.training_script, options.training_script_args)
+    program = _launched(options)
     per_node = int(options.nproc_per_node) if str(options.nproc_per_node).isdigit() else None
     ranks = gpus if per_node is None else per_node * int(str(options.nnodes).rpartition(":")[2])
     return replace(program, ranks=ranks, passes_local_rank=not getattr(options, "use_env", True))
+
+
+def _from_accelerate(words: list[str], gpus: int) -> Program:
+    options, ranks, variables = accelerate.read_launch(words)
+    return replace(_launched(options), ranks=count if (count := ranks or gpus) > 1 else None, variables=variables)
+
+
+def _launched(options: Any) -> Program:
+    if options.no_python:
+        return _from_executable(options.training_script, options.training_script_args)
+    if options.module:
+        return Program(options.training_script, tuple(options.training_script_args), is_module=True)
+    return _file(options.training_script, options.training_script_args)
 
 
 def _from_executable(name: str, arguments: list[str]) -> Program:

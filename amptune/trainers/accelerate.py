@@ -1,0 +1,47 @@
+"""accelerate's `Accelerator`, and `accelerate launch`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from amptune.errors import AmptuneError
+from amptune.formats import yaml_text
+from amptune.runtime.attach.attachment import Attachment
+from amptune.runtime.patches import wrap
+
+
+def adapt(attachment: Attachment) -> None:
+    def prepare(stock: Callable[..., Any], accelerator: Any, loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if attachment.trainer in (None, "accelerate"):  # transformers builds on it, and sees to its own batch size
+            attachment.trainer = "accelerate"
+            attachment.resize(loader)
+        return stock(accelerator, loader, *args, **kwargs)
+
+    wrap(sys.modules["accelerate.accelerator"].Accelerator, "prepare_data_loader", prepare)
+
+
+def settings(precision: str, lr: float, batch_per_gpu: int, allowlist: str | None) -> list[str]:
+    mixed = precision if precision in ("fp16", "bf16") else "no"
+    lines = [f"Accelerator(mixed_precision={mixed!r}), lr={lr:g}, DataLoader(batch_size={batch_per_gpu})"]
+    return lines + [f"amptune.apply(model, {allowlist})  # before accelerator.prepare"] * bool(allowlist)
+
+
+def read_launch(words: list[str]) -> tuple[Any, int | None, dict[str, str]]:
+    """The options of `accelerate launch`, the ranks that it names, and the variables that it would set."""
+    from accelerate.commands.config.config_args import default_config_file
+    from accelerate.commands.launch import launch_command_parser
+
+    options = launch_command_parser().parse_args(words)
+    file = Path(options.config_file or default_config_file)
+    config = yaml_text.read(file).data if options.config_file or file.is_file() else {}
+    if options.use_deepspeed or options.use_fsdp or config.get("distributed_type") in ("DEEPSPEED", "FSDP"):
+        raise AmptuneError(
+            "the command uses FSDP or DeepSpeed, which amptune cannot follow: try it on one GPU, or under DDP"
+        )
+    variables = {
+        f"ACCELERATE_{name.upper()}": str(value)
+        for name in ("mixed_precision", "gradient_accumulation_steps")
+        if (value := getattr(options, name, None) or config.get(name))
+    }
+    return options, options.num_processes or config.get("num_processes"), variables

@@ -1,0 +1,1 @@
+from tests.scripts.conftest import device, diagnose, launcher, search  # noqa: F401
