@@ -15,7 +15,7 @@ test: .venv/ready
 
 # The contract and emulation suites again, on the oldest torch (mmdet's) and on detectron2's.
 test-frameworks: .envs/mmdet/ready .envs/detectron2/ready
-	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mmdet*.py tests/core/test_emulation.py tests/core/test_regions.py
+	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mm*.py tests/core/test_emulation.py tests/core/test_regions.py
 	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2*.py tests/core/test_emulation.py tests/core/test_regions.py
 
 # The CUDA branch, on a stand-in GPU. Needs g++.
@@ -64,12 +64,16 @@ bench-gpu: .venv/ready
 
 CONDA_mmdet := python=3.10 mmdet "mmcv=2.1.0=cpu*" torchvision "setuptools<81"
 CONDA_detectron2 := python=3.12 "detectron2=*=cpu*" py-opencv
+# Without their dependencies, which would replace conda's OpenCV. The rest is what they import.
+PIP_mmdet := mmsegmentation==1.2.2 mmpretrain==1.2.0 einops ftfy importlib-metadata markdown mat4py model-index \
+  modelindex ordered-set prettytable regex wcwidth zipp
 VERSIONS := -c "import numpy, torch; print(numpy.__version__, torch.__version__)"
 
 # Fails if installing amptune changes the environment's torch or numpy.
-.envs/%/ready: pyproject.toml
+.envs/%/ready: pyproject.toml Makefile
 	test -x $(@D)/bin/python || micromamba create -y -q -p $(abspath $(@D)) -c conda-forge $(CONDA_$*) pip
 	$(@D)/bin/python $(VERSIONS) > $(@D)/versions-before
 	$(@D)/bin/python -m pip install -q -e ".[test]"
+	$(if $(PIP_$*),$(@D)/bin/python -m pip install -q --no-deps $(PIP_$*))
 	$(@D)/bin/python $(VERSIONS) | diff $(@D)/versions-before -
 	touch $@

@@ -74,8 +74,8 @@ def init(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[CONFIG | -- COMMAND...]",
-            help="An mmdet or detectron2 config, or your training command; neither for the example.",
+            metavar="[CONFIG [KEY VALUE]... | -- COMMAND...]",
+            help="An mmengine or detectron2 config, or your training command; neither for the example.",
         ),
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write base.yaml.")] = Path(),
@@ -90,10 +90,12 @@ def init(
     with _exit_statuses():
         if not words and "--" not in sys.argv:
             written, problem = write_example(out), None
+        elif words and "--" not in sys.argv:
+            written, problem = write_starter(words[0], out, setup, words[1:])
         elif isinstance(source := _source(words), str):
             written, problem = write_starter(source, out, setup)
         else:
-            written, problem = write_script_starter(source, out), None
+            written, problem = write_script_starter(source, out)
         if problem is not None:
             print(printable(f"warning: before you search, mend this or set workload.setup: {problem}"), file=sys.stderr)
         print(printable(f"wrote {written}\nnext: amptune search {shlex.quote(str(written))}"))

@@ -43,7 +43,7 @@ def load_spec(path: Path, find: Callable[[Path], Path] | None = None) -> tuple[S
         )
 
     workload = spec.workload
-    if workload.kind == "script" and workload.folder is None:
+    if workload.command is not None and workload.folder is None:
         workload = workload.model_copy(update={"folder": "."})
     return spec.model_copy(update={"workload": with_paths(workload, absolute)}), document
 

@@ -57,7 +57,9 @@ class Range(Section):
 
 
 class WorkloadSpec(Section):
-    kind: Annotated[Literal["torch", "mmdet", "detectron2", "script"], BeforeValidator(lambda v: str(v).lower())]
+    kind: Annotated[
+        Literal["torch", "mmdet", "mmengine", "detectron2", "script"], BeforeValidator(lambda v: str(v).lower())
+    ]
     factory: str | None = None
     config: str | None = None
     setup: str | None = None
@@ -85,6 +87,10 @@ class WorkloadSpec(Section):
     def _fits_kind(self) -> "WorkloadSpec":
         needed = {"torch": "factory", "script": "command"}.get(self.kind, "config")
         others = ["factory", "config", "command", *(("setup", "checkpoint") if self.kind == "script" else ["folder"])]
+        if needed == "config" and self.command is not None:  # the repository's own script builds the config
+            if self.setup is not None:
+                raise ValueError("takes `command` or `setup`, not both: the command's script does the setting up")
+            others = ["factory"]
         for other in others:
             if other != needed and getattr(self, other) is not None:
                 raise ValueError(f"kind {self.kind} takes `{needed}`, not `{other}`")

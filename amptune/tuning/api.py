@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 
 from amptune.errors import AmptuneError
@@ -55,6 +56,9 @@ def search(
     folder, progress = StudyFolder(study_path(loaded.name, out).absolute()), progress or Progress()
     OwnFiles(folder, outputs_of(loaded.workload.kind)).refuse_foreign()
     with resume.exclusively(folder.path), supervising(loaded, jobs, launcher) as supervisor:
+        if not isinstance(spec, str | os.PathLike) and (known := recognised(loaded, supervisor)) is not loaded:
+            loaded = known
+            OwnFiles(folder, outputs_of(loaded.workload.kind)).refuse_foreign()
         own = OwnFiles(folder, outputs_of(loaded.workload.kind))
         own.claim()
         if fresh and (aside := own.set_aside()):
@@ -95,6 +99,7 @@ def diagnose(
     if target is not None and os.path.lexists(target.result_file) and not is_result(target.result_file):
         raise AmptuneError(f"{target.result_file} is not a result of amptune's: give another --out, or move it")
     with scratch_folder(loaded) as scratch, supervising(loaded, 1, launcher) as supervisor:
+        loaded = loaded if isinstance(spec, str | os.PathLike) else recognised(loaded, supervisor)
         alone = loaded.model_copy(update={"space": Space()})
         replays = [] if replay is None else [replay]
         result = _run(alone, document, StudyFolder(scratch), supervisor, 1, replays, progress or Progress(), None)
@@ -105,6 +110,17 @@ def diagnose(
 
 def _load(spec: Source) -> tuple[Spec, Document]:
     return load_spec(Path(spec)) if isinstance(spec, str | os.PathLike) else spec_of_command(list(map(os.fspath, spec)))
+
+
+def recognised(spec: Spec, supervisor: Supervisor) -> Spec:
+    """A command's spec, of a framework's kind if its script hands a config to that framework's trainer."""
+    if not any(map(find_spec, ("detectron2", "mmengine"))):
+        return spec
+    with scratch_folder(spec) as scratch:
+        reply = supervisor.run(Job(kind="recognise", spec=spec), scratch / "recognise")
+    if reply.error is not None:
+        raise AmptuneError(reply.error)
+    return reply.spec or spec
 
 
 def study_path(name: str, out: PathLike | None) -> Path:

@@ -57,6 +57,8 @@ def write_files(
     reply = supervisor.run(job, folder / "jobs" / "emit")
     if reply.error is not None:
         raise AmptuneError(reply.error)
+    for name, text in reply.texts.items():
+        write_text(folder / name, text)
     return reply
 
 

@@ -1,24 +1,29 @@
 """`amptune init CONFIG`: a commented spec, with the config's real values."""
 
+import ast
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from amptune.errors import AmptuneError
 from amptune.formats.files import comment, relative, write_new
 from amptune.formats.yaml_text import inline
+from amptune.launch.supervisor import Supervisor
 from amptune.spec import Settings, Spec, WorkloadSpec
 from amptune.spec.loading import spec_of_command, with_paths
-from amptune.tuning.api import inspect, scratch_folder, supervising
+from amptune.spec.model import Base
+from amptune.tuning.api import inspect, recognised, scratch_folder, supervising
 from amptune.worker.jobs import Job
 from amptune.workloads.kinds import guess_kind, override_hints
 
 RATE_RANGE = (1 / 100, 2)  # times the config's rate
 
 
-def write_starter(config: str, folder: Path, setup: str | None) -> tuple[Path, str | None]:
+def write_starter(config: str, folder: Path, setup: str | None, options: Sequence[str] = ()) -> tuple[Path, str | None]:
     """Returns the file, and what kept the workload from taking a step, if anything did."""
 
     def absolute(key: str, given: str) -> str:
@@ -32,11 +37,33 @@ def write_starter(config: str, folder: Path, setup: str | None) -> tuple[Path, s
     except ValidationError:
         raise AmptuneError(f"--setup must name a function, as in train_net.py:register, not {setup!r}") from None
     source = Path(str(workload.config))
-    spec = Spec(workload=workload.model_copy(update={"kind": guess_kind(source)}))
-    with scratch_folder(spec) as scratch, supervising(spec) as supervisor:
+    spec = Spec(
+        workload=workload.model_copy(update={"kind": guess_kind(source)}), base=Base(overrides=_overrides(options))
+    )
+    with supervising(spec) as supervisor:
+        return _write_for_config(spec, folder, supervisor)
+
+
+def _overrides(options: Sequence[str]) -> dict[str, Any]:
+    """From `KEY VALUE`, as yacs takes them, or `KEY=VALUE`, as the other configs do."""
+    overrides, words = {}, iter(options)
+    for word in words:
+        key, joined, given = word.partition("=")
+        if (text := given if joined else next(words, None)) is None:
+            raise AmptuneError(f"{key} has no value: after the config, write KEY VALUE or KEY=VALUE")
+        try:
+            overrides[key] = json.loads(json.dumps(ast.literal_eval(text)))  # a spec has lists for tuples
+        except (ValueError, SyntaxError, TypeError):
+            overrides[key] = {"true": True, "false": False, "null": None}.get(text, text)
+    return overrides
+
+
+def _write_for_config(spec: Spec, folder: Path, supervisor: Supervisor) -> tuple[Path, str | None]:
+    with scratch_folder(spec) as scratch:
         reply = supervisor.run(Job(kind="read", spec=spec), scratch)
-        if reply.base is None:
+        if reply.base is None or reply.spec is None:
             raise AmptuneError(reply.error)
+        spec, source = reply.spec, Path(str(spec.workload.config))
         try:
             terms, problem = inspect(spec, None, supervisor, scratch, scan=False).terms, None
         except AmptuneError as error:  # the data or the weights may be elsewhere, or need a setup function
@@ -45,9 +72,12 @@ def write_starter(config: str, folder: Path, setup: str | None) -> tuple[Path, s
     return write_new(folder / "base.yaml", _render(source, seen_from_there, reply.base, terms)), problem
 
 
-def write_script_starter(words: Sequence[str], folder: Path) -> Path:
+def write_script_starter(words: Sequence[str], folder: Path) -> tuple[Path, str | None]:
     spec, document = spec_of_command(words)
     with scratch_folder(spec) as scratch, supervising(spec) as supervisor:
+        if (known := recognised(spec, supervisor)) is not spec:
+            own_precision = known.base.model_copy(update={"precision": None})
+            return _write_for_config(known.model_copy(update={"base": own_precision}), folder, supervisor)
         facts = inspect(spec, document, supervisor, scratch, scan=False)
     base, text = facts.base, str(spec.workload.command)
     precisions = list(dict.fromkeys([base.precision, "fp16", "bf16", "fp32"]))
@@ -78,7 +108,7 @@ space:   # what may change; an axis left out keeps its value
 budget: {{trials: 8, steps: 50}}   # also `minutes`, and `memory_gb` a GPU
 seed: 0
 """,
-    )
+    ), None
 
 
 def _render(source: Path, workload: WorkloadSpec, base: Settings, terms: tuple[str, ...]) -> str:
@@ -91,13 +121,20 @@ def _render(source: Path, workload: WorkloadSpec, base: Settings, terms: tuple[s
     )
     weights = "".join(comment(f"  {inline('*' + term)}: {{low: 0.25, high: 2}}", "  ") for term in endings)
     overrides = "".join(comment(f"  {hint}", "  ") for hint in override_hints(workload.kind, source))
+    start = (
+        f"setup: {inline(workload.setup)}   # file.py:function, called first: your datasets, plugins and config keys"
+    )
+    if workload.command is not None:
+        start = f"command: {inline(workload.command)}   # runs until it has built that config\n"
+        start += f"  folder: {inline(workload.folder)}   # that it runs from"
+    given = f"  overrides: {inline(base.overrides)}\n" if base.overrides else ""
     return f"""\
 # Run `amptune search base.yaml`. Paths are relative to this file.
 name: {inline(source.stem)}
 workload:
   kind: {workload.kind}
   config: {inline(workload.config)}
-  setup: {inline(workload.setup)}   # file.py:function, called first: your datasets, plugins and config keys
+  {start}
   checkpoint: null   # start trials from these weights; some faults need a trained model
 
 base:   # what you run today
@@ -105,7 +142,7 @@ base:   # what you run today
   lr: {inline(base.lr)}
   batch_size: {base.batch_size}   # total over all GPUs: change it with gpus
   gpus: {base.gpus}
-
+{given}
 space:   # what may change; an axis left out keeps its base value
   precision: {inline(precisions)}   # in order of preference
   lr: {inline({"low": low, "high": high})}   # moves only if the base rate fails

@@ -32,6 +32,7 @@ from amptune.worker.inspection import SpecMistake, inspect_workload
 from amptune.worker.jobs import Job, Reply
 from amptune.worker.reading import Watch
 from amptune.worker.script.jobs import carry_out
+from amptune.worker.taking_over import recognise, take_over
 from amptune.worker.timing import time_passes
 from amptune.worker.verification import verify
 from amptune.workloads.protocol import Workload, open_workload
@@ -111,13 +112,17 @@ def _dispatch(
         ranks.join(folder / jobs.RENDEZVOUS, rank, job.ranks, backend, job.spec.budget.hang_seconds)
     if job.facts is not None:
         backend = replace(backend, widens=job.facts.true_twins, own_halves=job.facts.own_halves)
+    written = partial(watch.note, written=True)
+    around = Surroundings(folder, folder / jobs.SCRIPT_FILES, backend, heartbeat, written, rank, job.ranks)
+    if job.kind == "recognise":
+        return recognise(job, around)
     if is_script:
-        written = partial(watch.note, written=True)
-        around = Surroundings(folder, folder / jobs.SCRIPT_FILES, backend, heartbeat, written, rank, job.ranks)
         return carry_out(job, around, _reporter(folder, rank) if job.kind == "trial" else Reporter())
-    workload = open_workload(job.spec.workload, backend.device)
+    taken = take_over(job, around) if job.spec.workload.command else None
+    workload = open_workload(job.spec.workload, backend.device, taken)
     if job.kind == "read":
-        return Reply(base=workload.complete(job.spec.base))
+        known = job.spec.model_copy(update={"workload": job.spec.workload.model_copy(update={"kind": workload.kind()})})
+        return Reply(base=workload.complete(job.spec.base), spec=known)
     if job.kind == "inspect":
         return inspect_workload(workload, job, backend, heartbeat)
     if job.kind == "trial":
@@ -130,7 +135,8 @@ def _dispatch(
         checks = verify(workload, job.winner, Path(job.study), steps, backend, heartbeat, job.facts.hard)
         return Reply(checks=tuple(checks))
     emitted = workload.emit(job.facts.base, job.winner, Path(job.study))
-    return Reply(**vars(emitted))
+    texts = {name: Path(job.study, name).read_text("utf-8") for name in emitted.files if taken}  # from the sandbox
+    return Reply(**vars(emitted), texts=texts)
 
 
 def _trial(

@@ -17,7 +17,7 @@ WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", 
 
 
 class Job(Record):
-    kind: Literal["read", "inspect", "trial", "emit", "verify", "time"]
+    kind: Literal["recognise", "read", "inspect", "trial", "emit", "verify", "time"]
     spec: Spec
     facts: Facts | None = None
     plan: Plan | None = None
@@ -37,6 +37,8 @@ class Reply(Record):
     error: str | None = None  # the user's mistake or ours; either stops the search
     key: tuple[str, ...] = ()  # the spec key that the error is about
     base: Settings | None = None
+    spec: Spec | None = None  # the job's own, with the kind that the workload turned out to be of
+    texts: dict[str, str] = {}  # of emitted files, by name, where the job could not write them itself
     facts: Facts | None = None
     modules: tuple[str, ...] = ()  # installed packages that the workload imports
     record: TrialRecord | None = None

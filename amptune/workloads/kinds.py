@@ -9,10 +9,15 @@ from amptune.study.folder import STABLE_FILE
 KINDS = {
     "torch": "amptune.workloads.plain:TorchWorkload",
     "mmdet": "amptune.workloads.mmdet.workload:MMDetWorkload",
+    "mmengine": "amptune.workloads.mmdet.workload:MMEngineWorkload",
     "detectron2": "amptune.workloads.detectron2.workload:Detectron2Workload",
 }
 # The files that each may emit, besides the allowlist and stable.yaml.
-EMITTED = {"mmdet": ("mmdet_config.py",), "detectron2": ("detectron2_config.yaml", "detectron2_config.py")}
+EMITTED = {
+    "mmdet": ("mmdet_config.py",),
+    "mmengine": ("mmengine_config.py",),
+    "detectron2": ("detectron2_config.yaml", "detectron2_config.py"),
+}
 
 # Keys worth searching when a run is unstable, as hints in the spec that `amptune init` writes.
 OVERRIDE_HINTS = {
@@ -23,6 +28,7 @@ OVERRIDE_HINTS = {
 
 
 def override_hints(kind: str, config: Path) -> tuple[str, ...]:
+    kind = "mmdet" if kind == "mmengine" else kind
     return OVERRIDE_HINTS.get(kind + config.suffix, OVERRIDE_HINTS[kind])
 
 
@@ -33,7 +39,7 @@ def guess_kind(config: Path) -> str:
     if config.suffix != ".py":
         return "detectron2"
     text = config.read_text(errors="replace")
-    if re.search(r"\b_base_\b|\bread_base\b|\bmm(det|engine)\b|\btrain_dataloader\b", text):
+    if re.search(r"\b_base_\b|\bread_base\b|\bmm(det|engine|seg|pretrain)\b|\btrain_dataloader\b", text):
         return "mmdet"
     return "detectron2"
 

@@ -16,6 +16,7 @@ from amptune.spec import Settings, WorkloadSpec
 from amptune.spec.model import Base
 from amptune.workloads.importing import import_object
 from amptune.workloads.kinds import KINDS
+from amptune.workloads.takeover import Taken
 from amptune.workloads.task import Task
 
 
@@ -43,9 +44,10 @@ class Trained:
 class Workload(ABC):
     precisions: ClassVar[tuple[str, ...]] = tuple(MODES)  # those that it can emit
 
-    def __init__(self, spec: WorkloadSpec, device: torch.device) -> None:
+    def __init__(self, spec: WorkloadSpec, device: torch.device, taken: Taken | None = None) -> None:
         self.spec = spec
         self.device = device
+        self.taken = taken  # what the script of `spec.command` has built
 
     @abstractmethod
     def load(self) -> object:
@@ -71,6 +73,10 @@ class Workload(ABC):
     def train_emitted(self, winner: Settings, folder: Path, steps: int, backend: Backend) -> Trained:
         """Train from the files in `folder` as the user will. The caller holds `backend.arithmetic`."""
 
+    def kind(self) -> str:
+        """The kind that suits it best, for a spec whose kind was guessed."""
+        return self.spec.kind
+
     def fingerprint(self) -> str:
         """Changes when the config does, through any file that it inherits."""
         return ""
@@ -80,7 +86,7 @@ class Workload(ABC):
 
     def untested(self) -> tuple[str, ...]:
         """What the user's trainer does that trials leave out."""
-        return ()
+        return self.taken.untested if self.taken else ()
 
     def run_setup(self) -> None:
         """Called before anything else."""
@@ -88,7 +94,7 @@ class Workload(ABC):
             import_object(self.spec.setup, "workload.setup")()
 
 
-def open_workload(spec: WorkloadSpec, device: torch.device) -> Workload:
+def open_workload(spec: WorkloadSpec, device: torch.device, taken: Taken | None = None) -> Workload:
     module, _, name = KINDS[spec.kind].partition(":")
     try:
         kind = getattr(import_module(module), name)
@@ -97,6 +103,6 @@ def open_workload(spec: WorkloadSpec, device: torch.device) -> Workload:
             f"workload.kind is {spec.kind}, which cannot be imported here ({error}): "
             "install amptune into the environment that you train in"
         ) from error
-    workload: Workload = kind(spec, device)
+    workload: Workload = kind(spec, device, taken) if taken else kind(spec, device)
     workload.run_setup()
     return workload

@@ -16,8 +16,10 @@ from torch import nn
 from amptune.errors import AmptuneError, suggest
 from amptune.formats.files import relative
 from amptune.spec import Settings
+from amptune.workloads.detectron2.script import Script
 from amptune.workloads.detectron2.style import Changes, Style
 from amptune.workloads.source import access, literal, remark, rescaled
+from amptune.workloads.takeover import Taken
 
 _COUNTS = ("train.max_iter", "train.eval_period", "train.checkpointer.period")
 
@@ -26,14 +28,18 @@ class Lazy(Style):
     file = "detectron2_config.py"
     device_key, weights_key = "train.device", "train.init_checkpoint"
     output_key, workers_key = "train.output_dir", "dataloader.train.num_workers"
+    scripts = ("lazyconfig_train_net.py", "tools/lazyconfig_train_net.py")
 
-    def __init__(self, source: Path, setup: Callable[..., Any] | None) -> None:
-        super().__init__(source, setup)
+    def __init__(self, source: Path, setup: Callable[..., Any] | None, taken: Taken | None = None) -> None:
+        super().__init__(source, setup, taken)
         if setup is not None:
             setup()
+        for key in (option.partition("=")[0].lstrip("+") for option in taken.options) if taken else ():
+            value = OmegaConf.select(taken.cfg, key)  # type: ignore[union-attr]
+            self.options[key] = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
     def read(self, file: Path, changes: Changes) -> Any:
-        cfg = LazyConfig.load(str(file))
+        cfg = copy.deepcopy(self.taken.cfg) if self.taken and file == self.source else LazyConfig.load(str(file))
         for key in ("model", "dataloader", "optimizer", "lr_multiplier", "train"):
             if key not in cfg:
                 raise AmptuneError(f"{file} has no `{key}`: is it a LazyConfig for training?")
@@ -86,9 +92,11 @@ class Lazy(Style):
             'To save the step at which a long run goes wrong, add:\nmodel.amptune.guard = "output/guard"'
         )
 
-    def commands(self, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]) -> tuple[str, str]:
-        train = f"python tools/lazyconfig_train_net.py --config-file {{study}}/{self.file} --num-gpus {winner.gpus}"
-        return train, f"{train} --resume model.amptune.resume_from=CHECKPOINT"
+    def commands(
+        self, script: Script, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]
+    ) -> tuple[str, str]:
+        resume = " --resume model.amptune.resume_from=CHECKPOINT"
+        return script.command(self.file, winner.gpus), script.command(self.file, winner.gpus, resume)
 
     def as_data(self, cfg: Any) -> Any:
         data: Any = OmegaConf.to_container(cfg, resolve=False)

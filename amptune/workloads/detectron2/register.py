@@ -26,6 +26,11 @@ defaults._C.AMPTUNE = CfgNode(
 )
 
 
+def add_section(cfg: Any) -> None:
+    """For a config that was not cloned from detectron2's defaults after this import."""
+    cfg.setdefault("AMPTUNE", defaults._C.AMPTUNE.clone())
+
+
 @META_ARCH_REGISTRY.register()
 def AmptuneModel(cfg: Any) -> nn.Module:
     own = cfg.AMPTUNE

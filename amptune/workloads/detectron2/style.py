@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 
 from amptune.spec import Settings
+from amptune.workloads.detectron2.script import Script
+from amptune.workloads.takeover import Taken
 
 Changes = dict[str, Any]  # by dotted key
 
@@ -18,9 +20,12 @@ class Style(ABC):
     weights_key: str
     output_key: str
     workers_key: str
+    scripts: tuple[str, ...]  # where its training script usually is
 
-    def __init__(self, source: Path, setup: Callable[..., Any] | None) -> None:
-        self.source = source
+    def __init__(self, source: Path, setup: Callable[..., Any] | None, taken: Taken | None = None) -> None:
+        self.source, self.taken = source, taken
+        self.options: Changes = {}  # what the command's last words change
+        self.edits: Changes = {}  # what the script changes after that
 
     @abstractmethod
     def read(self, file: Path, changes: Changes) -> Any:
@@ -39,7 +44,9 @@ class Style(ABC):
         """The emitted file. `extras` are the arguments of `model.prepare` that it cannot train without."""
 
     @abstractmethod
-    def commands(self, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]) -> tuple[str, str]:
+    def commands(
+        self, script: Script, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]
+    ) -> tuple[str, str]:
         """How to train, and how to go on from a checkpoint of the user's earlier run."""
 
     @abstractmethod

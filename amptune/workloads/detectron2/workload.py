@@ -20,11 +20,13 @@ from amptune.workloads.destination import training_folder
 from amptune.workloads.detectron2 import trainer
 from amptune.workloads.detectron2.data import Data
 from amptune.workloads.detectron2.lazy import Lazy
+from amptune.workloads.detectron2.script import Script
 from amptune.workloads.detectron2.style import Changes, Style, lookup
 from amptune.workloads.detectron2.yacs import Yacs
 from amptune.workloads.importing import import_object
 from amptune.workloads.protocol import Emitted, Trained, Workload
 from amptune.workloads.source import remark
+from amptune.workloads.takeover import overruled
 from amptune.workloads.task import Task
 from amptune.workloads.unscaled import unscaled
 
@@ -36,7 +38,7 @@ class Detectron2Workload(Workload):
     def run_setup(self) -> None:
         source = Path(str(self.spec.config))
         setup = import_object(self.spec.setup, "workload.setup") if self.spec.setup else None
-        self.style = (Lazy if source.suffix == ".py" else Yacs)(source, setup)
+        self.style = (Lazy if source.suffix == ".py" else Yacs)(source, setup, self.taken)
         trainer.join_local_group()
         if self.device.type != "cuda":  # SyncBatchNorm has no CPU kernel
             nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
@@ -85,6 +87,7 @@ class Detectron2Workload(Workload):
         if winner.batch_size != base.batch_size:
             before, after = style.as_data(self._read(winner.overrides)), style.as_data(cfg)
             untested = unscaled(before, {key: after[key] for key in after if key != "lr_multiplier"})
+        untested += overruled([key for key in changes if key in style.edits])
         extras: dict[str, Any] = {
             "precision": winner.precision,
             "fp32": [region.entry() for region in winner.fp32],
@@ -93,8 +96,12 @@ class Detectron2Workload(Workload):
         extras = {key: value for key, value in extras.items() if value and value != "fp16"}
         heading = remark(f"Written by amptune: your config in {winner.precision}, for {winner.gpus} GPU(s).")
         heading += "".join(remark(f"Untested: {line}") for line in untested)
-        write_text(folder / style.file, heading + style.render(cfg, changes, extras, base.batch_size, folder))
-        return Emitted((style.file,), *style.commands(cfg, base, winner, extras), untested)
+        write_text(
+            folder / style.file,
+            heading + style.render(cfg, {**style.options, **changes}, extras, base.batch_size, folder),
+        )
+        script = Script(self.spec, self.taken, style.scripts)
+        return Emitted((style.file,), *style.commands(script, cfg, base, winner, extras), untested)
 
     def train_emitted(self, winner: Settings, folder: Path, steps: int, backend: Backend) -> Trained:
         with tempfile.TemporaryDirectory() as output:

@@ -1,13 +1,13 @@
 """YAML configs, trained by DefaultTrainer."""
 
+import copy
 import inspect
 import shlex
-from collections.abc import Callable
-from importlib import import_module
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import get_cfg
+from detectron2.config import CfgNode, get_cfg
 from detectron2.engine import DefaultTrainer, hooks
 from torch import nn
 
@@ -15,10 +15,12 @@ from amptune.errors import AmptuneError, suggest
 from amptune.formats import yaml_text
 from amptune.formats.files import comment, relative
 from amptune.spec import Settings
+from amptune.workloads.detectron2.register import add_section
+from amptune.workloads.detectron2.script import REGISTER, Script
 from amptune.workloads.detectron2.style import Changes, Style, lookup
 from amptune.workloads.source import rescaled
+from amptune.workloads.takeover import Taken
 
-REGISTER = "amptune.workloads.detectron2.register"
 _COUNTS = ("SOLVER.MAX_ITER", "SOLVER.STEPS", "SOLVER.WARMUP_ITERS", "SOLVER.CHECKPOINT_PERIOD", "TEST.EVAL_PERIOD")
 
 
@@ -26,17 +28,19 @@ class Yacs(Style):
     file = "detectron2_config.yaml"
     device_key, weights_key = "MODEL.DEVICE", "MODEL.WEIGHTS"
     output_key, workers_key = "OUTPUT_DIR", "DATALOADER.NUM_WORKERS"
+    scripts = ("tools/train_net.py", "train_net.py")
 
-    def __init__(self, source: Path, setup: Callable[..., Any] | None) -> None:
-        """`setup` may take the config, to add its keys, and may return a subclass of DefaultTrainer."""
-        super().__init__(source, setup)
-        import_module(REGISTER)
-        self._blank = get_cfg()
-        returned = None
-        if setup is not None:
-            returned = setup(self._blank) if inspect.signature(setup).parameters else setup()
-        is_trainer = isinstance(returned, type) and issubclass(returned, DefaultTrainer)
-        self._trainer: Any = returned if is_trainer else DefaultTrainer
+    def __init__(self, source: Path, setup: Callable[..., Any] | None, taken: Taken | None = None) -> None:
+        super().__init__(source, setup, taken)
+        self._blank, self._trainer = (taken.blank.clone(), taken.trainer) if taken else _set_up(setup)
+        self._blank.defrost()
+        add_section(self._blank)
+        if taken:
+            cfg = self.read(source, {})
+            cfg.merge_from_list(list(taken.options))
+            self.options = {key: lookup(cfg, key) for key in taken.options[::2]}
+            before = dict(_leaves(cfg))
+            self.edits = {key: value for key, value in _leaves(taken.cfg) if key not in before or before[key] != value}
 
     def read(self, file: Path, changes: Changes) -> Any:
         cfg = self._blank.clone()
@@ -44,6 +48,8 @@ class Yacs(Style):
             cfg.merge_from_file(str(file))
         except KeyError as error:
             raise AmptuneError(f"{file}: {error.args[0]}; add your own keys in workload.setup") from None
+        for key, value in {**(self.options if file == self.source else {}), **self.edits}.items():
+            _put(cfg, key, value)
         for key, value in changes.items():
             node = cfg
             for part in key.split("."):
@@ -81,7 +87,7 @@ class Yacs(Style):
             node = tree
             for part in parents:
                 node = node.setdefault(part, {})
-            node[leaf] = list(value) if isinstance(value, tuple) else value
+            node[leaf] = _listed(value)
         text = yaml_text.dump({"_BASE_": relative(self.source, folder), **tree})
         if extras:
             own = {"META_ARCHITECTURE": cfg.MODEL.META_ARCHITECTURE, **{k.upper(): v for k, v in extras.items()}}
@@ -97,11 +103,14 @@ class Yacs(Style):
             f"in your script, and end the command with: {options} AMPTUNE.GUARD output/guard"
         )
 
-    def commands(self, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]) -> tuple[str, str]:
-        train = f"python train_net.py --config-file {{study}}/{self.file} --num-gpus {winner.gpus}"
-        line = f"  # after adding to the script: import {REGISTER}"
+    def commands(
+        self, script: Script, cfg: Any, base: Settings, winner: Settings, extras: dict[str, Any]
+    ) -> tuple[str, str]:
         options = "" if extras else f" {_section_as_options(cfg, base.batch_size)}"
-        return train + line * bool(extras), f"{train} --resume{options} AMPTUNE.RESUME_FROM CHECKPOINT{line}"
+        resume = f" --resume{options} AMPTUNE.RESUME_FROM CHECKPOINT"
+        return script.command(self.file, winner.gpus, "", bool(extras)), script.command(
+            self.file, winner.gpus, resume, True
+        )
 
     def as_data(self, cfg: Any) -> Any:
         return cfg
@@ -129,6 +138,40 @@ class Yacs(Style):
         trainer.resume_or_load(resume=False)
         trainer._hooks = [hook for hook in trainer._hooks if isinstance(hook, hooks.LRScheduler)]
         return trainer
+
+
+def _set_up(setup: Callable[..., Any] | None) -> tuple[Any, Any]:
+    """`setup` may take the config, to add its keys. It may return a config, a subclass of DefaultTrainer, or both."""
+    given, returned = get_cfg(), None
+    before = dict(_leaves(given))
+    if setup is not None:
+        returned = setup(given) if inspect.signature(setup).parameters else setup()
+    now = dict(_leaves(given))
+    for key, value in _leaves(get_cfg()):  # some repositories change detectron2's own defaults
+        if key not in now or (key in before and now[key] == before[key]):
+            _put(given, key, value)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    trainers = (each for each in results if isinstance(each, type) and issubclass(each, DefaultTrainer))
+    return next((each for each in results if isinstance(each, CfgNode)), given).clone(), next(trainers, DefaultTrainer)
+
+
+def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, CfgNode) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _put(cfg: Any, key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for part in parents:
+        cfg = cfg.setdefault(part, CfgNode())
+    cfg[leaf] = copy.deepcopy(value)
+
+
+def _listed(value: Any) -> Any:
+    return [_listed(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _section_as_options(cfg: Any, base_batch_size: int) -> str:

@@ -41,6 +41,13 @@ def type_name(node: Mapping[str, Any], default: str = "") -> str:
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
 
 
+def library(cfg: Config) -> str | None:
+    """Such as mmdet or mmseg. A config in the lazy-import style has no scope, but names its model's class."""
+    kind = (cfg.get("model") or {}).get("type", "")
+    name = f"{kind.__module__}." if isinstance(kind, type) else str(kind)
+    return cfg.get("default_scope") or (name.partition(".")[0] if "." in name else None)
+
+
 def overridden(cfg: Config, overrides: Mapping[str, Any]) -> Config:
     cfg = copy.deepcopy(cfg)
     for key, value in overrides.items():
@@ -74,7 +81,7 @@ def defaults(cfg: Config, gpus: int, batch_size: int | None) -> dict[str, Any]:
     """The precision, rate and batch size that the config trains with."""
     for key in ("model", "train_dataloader", "optim_wrapper"):
         if not cfg.get(key):
-            raise AmptuneError(f"the config has no `{key}`: is it an mmdet 3 training config?")
+            raise AmptuneError(f"the config has no `{key}`: is it an mmengine training config?")
     wrapper = cfg.optim_wrapper
     kind = type_name(wrapper, "OptimWrapper")
     if kind not in ("OptimWrapper", "AmpOptimWrapper") or "lr" not in wrapper.get("optimizer", {}):

@@ -1,12 +1,12 @@
 """mmcv kernels that only CUDA takes. The CPU's fallbacks accept dtypes and values that those fail on."""
 
 import functools
-import importlib
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from mmcv.ops import multi_scale_deform_attn
+
+from amptune.runtime.imports import when_imported
 
 _takes_focal_kernel = ContextVar("takes_focal_kernel", default=False)
 
@@ -14,7 +14,11 @@ _takes_focal_kernel = ContextVar("takes_focal_kernel", default=False)
 @functools.cache
 def refuse_as_cuda_does() -> None:
     """Lasts for the process. A region that upcasts the inputs cures these, as it does on a GPU."""
-    _replace_focal_loss()
+    when_imported("mmdet.models.losses.focal_loss", _replace_focal_loss)
+    when_imported("mmcv.ops.multi_scale_deform_attn", _replace_deformable_attention)
+
+
+def _replace_deformable_attention(multi_scale_deform_attn: Any) -> None:
     attention = multi_scale_deform_attn.multi_scale_deformable_attn_pytorch
 
     def deformable_attention(value: torch.Tensor, shapes: Any, locations: torch.Tensor, weights: torch.Tensor) -> Any:
@@ -27,9 +31,8 @@ def refuse_as_cuda_does() -> None:
     multi_scale_deform_attn.multi_scale_deformable_attn_pytorch = deformable_attention
 
 
-def _replace_focal_loss() -> None:
+def _replace_focal_loss(module: Any) -> None:
     """Where `FocalLoss` falls back for want of a GPU, send it down its CUDA branch, to a kernel of ours."""
-    module: Any = importlib.import_module("mmdet.models.losses.focal_loss")
     stock_forward, fallback = module.FocalLoss.forward, module.py_sigmoid_focal_loss
 
     @functools.wraps(stock_forward)

@@ -1,15 +1,13 @@
-"""The mmdet workload."""
+"""The workload of an mmengine config, from mmdet or any other library."""
 
 import copy
 import hashlib
 import math
-from functools import cached_property
+import sys
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-import mmcv
-import mmdet
-import mmengine
 import torch
 from mmengine.config import Config
 from mmengine.hub import get_config
@@ -22,23 +20,31 @@ from amptune.runtime.state import seeded
 from amptune.spec import Settings
 from amptune.spec.model import Base
 from amptune.workloads.destination import training_folder
-from amptune.workloads.mmdet import averaging, config, emit, kernels, runner, task
+from amptune.workloads.mmdet import averaging, commands, config, emit, kernels, runner, task
 from amptune.workloads.protocol import Emitted, Trained, Workload
+from amptune.workloads.takeover import overruled, words_of
 from amptune.workloads.task import Task
 from amptune.workloads.unscaled import unscaled
 
-FILE = "mmdet_config.py"
+_TUNED_KEYS = ("optim_wrapper.optimizer.lr", "train_dataloader.batch_size")
 _TRAINING_KEYS = ("model", "train_dataloader", "optim_wrapper", "param_scheduler", "train_cfg", "load_from")
 
 
-class MMDetWorkload(Workload):
+class MMEngineWorkload(Workload):
+    file, scope = "mmengine_config.py", "mmengine"
     precisions = ("fp32", "tf32", "fp16", "bf16")
 
     @cached_property
-    def _original(self) -> Config:
+    def _in_file(self) -> Config:
         source = str(self.spec.config)
-        cfg = get_config(source) if "::" in source else Config.fromfile(source)
-        init_default_scope(cfg.get("default_scope") or "mmdet")
+        return get_config(source) if "::" in source else Config.fromfile(source)
+
+    @cached_property
+    def _original(self) -> Config:
+        cfg = self.taken.cfg if self.taken else self._in_file
+        for key in ("launcher", "resume") if self.taken else ():  # these belong to one start, not to the config
+            cfg._cfg_dict.pop(key, None)
+        init_default_scope(cfg.get("default_scope") or self.scope)
         if self.device.type != "cuda":
             kernels.refuse_as_cuda_does()
         return cfg
@@ -77,27 +83,46 @@ class MMDetWorkload(Workload):
         )
         if rest := {term: winner.weight(term) for term in weighted if term not in folded}:
             hook["loss_weights"] = rest
+        untested += overruled(self._set_by_script(cfg))
         heading = f"Written by amptune: your config in {winner.precision}, for {winner.gpus} GPU(s). Do not add --amp."
         heading += "".join(f"\nUntested: {line}" for line in untested)
-        write_text(folder / FILE, emit.render(str(self.spec.config), self.load(), cfg, hook, folder, heading))
-        script = "python tools/train.py" if winner.gpus == 1 else "bash tools/dist_train.sh"
-        command = f"{script} {{study}}/{FILE}" + (f" {winner.gpus}" if winner.gpus > 1 else "")
-        return Emitted((FILE,), command, f"{command} --resume CHECKPOINT", untested)
+        write_text(folder / self.file, emit.render(str(self.spec.config), self._in_file, cfg, hook, folder, heading))
+        if self.taken:
+            return Emitted((self.file,), *commands.own(self.spec, self.taken, self.file, winner.gpus), untested)
+        return Emitted((self.file,), *commands.usual(self.file, winner.gpus, config.library(cfg)), untested)
 
     def train_emitted(self, winner: Settings, folder: Path, steps: int, backend: Backend) -> Trained:
         self.load()
-        return runner.train(folder / FILE, self.spec.checkpoint, steps, backend)
+        return runner.train(folder / self.file, self.spec.checkpoint, steps, backend)
 
     def fingerprint(self) -> str:
         resolved = emit.plain({key: self.load().get(key) for key in _TRAINING_KEYS})
         return hashlib.sha256(repr(resolved).encode()).hexdigest()[:16]
 
     def versions(self) -> dict[str, str]:
-        return {module.__name__: module.__version__ for module in (mmdet, mmcv, mmengine)}
+        names = (config.library(self.load()) or self.scope, "mmcv", "mmengine")
+        return {name: version for name in names if (version := getattr(sys.modules.get(name), "__version__", None))}
+
+    def kind(self) -> str:
+        return self.spec.kind if config.library(self.load()) in (None, "mmdet") else "mmengine"
 
     def untested(self) -> tuple[str, ...]:
         hooks = [config.type_name(hook) for hook in self.load().get("custom_hooks") or []]
-        return (f"what these hooks change during training: {', '.join(hooks)}",) if hooks else ()
+        return (*super().untested(), *[f"what these hooks change during training: {', '.join(hooks)}"] * bool(hooks))
+
+    def _set_by_script(self, emitted: Config) -> list[str]:
+        """The tuned keys that the script changed, other than at the word of `--cfg-options`."""
+        options = (
+            {word.removeprefix("--cfg-options=").partition("=")[0] for word in words_of(self.spec, 1)}
+            if self.taken
+            else set()
+        )
+
+        def value(cfg: Any, key: str) -> Any:
+            return reduce(lambda node, part: (node or {}).get(part), key.split("."), cfg)
+
+        keys = (key for key in _TUNED_KEYS if key not in options)
+        return [key for key in keys if value(self.load(), key) not in (value(self._in_file, key), value(emitted, key))]
 
     def _configured(self, settings: Settings) -> tuple[Config, dict[str, float]]:
         """The edited config, and the terms whose multiplier went into one of its `loss_weight` keys."""
@@ -133,6 +158,10 @@ class MMDetWorkload(Workload):
                 ratio = float(moved[term] / value) if value else math.nan
                 keys[term] = keys.get(term) or next((p for p, mark in marks.items() if abs(ratio - mark) < 1e-3), None)
         return keys
+
+
+class MMDetWorkload(MMEngineWorkload):
+    file, scope = "mmdet_config.py", "mmdet"
 
 
 def _rescale(cfg: Config, factor: float) -> tuple[str, ...]:

@@ -43,6 +43,7 @@ class Program:
             }
             os.environ.update({name: str(value) for name, value in places.items()})
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", TORCHELASTIC_RUN_ID="none")
+        sys.path[1:1] = [str(Path(p).absolute()) for p in self.variables.get("PYTHONPATH", "").split(os.pathsep) if p]
         sys.argv = [self.target, *[f"--local-rank={local_rank}"] * self.passes_local_rank, *self.arguments]
         sys.modules["__main__"] = main = ModuleType("__main__")
         if self.is_module:

@@ -21,6 +21,7 @@ from amptune.workloads.script.overlay import WRITES, Overlay
 _CACHES = (
     "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME TRITON_CACHE_DIR TORCH_EXTENSIONS_DIR".split()
 )
+_CACHES += ["FVCORE_CACHE"]
 _TRACKERS_OFF = {
     **{"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug", "SWANLAB_MODE": "disabled", "CLEARML_OFFLINE_MODE": "1"},
     **{"COMET_START_ONLINE": "0", "COMET_MODE": "offline", "HF_HUB_DISABLE_TELEMETRY": "1", "MPLBACKEND": "agg"},
