@@ -186,7 +186,8 @@ def _reply_to(error: BaseException, job: Job, printed: str) -> Reply:
         text += "\nbefore that it printed:\n" + "\n".join(printed.strip().splitlines()[-PRINTED_LINES:])[-2000:]
     if job.kind == "verify":
         return Reply(checks=(Check(name="training", expected="runs", found=text, passed=False),))
-    what = "the script fails by itself" if theirs and job.spec.workload.command else "the workload could not run"
+    by_itself = theirs and job.spec.workload.kind == "script"
+    what = "the script fails by itself" if by_itself else "the workload could not run"
     return Reply(error=f"{what}:\n{text}")
 
 
