@@ -64,7 +64,7 @@ class Losses:
         place = (frames[0].f_code.co_filename, frames[0].f_lineno) if frames else ("", 0)
         if place not in self._names:
             names = (name for frame in frames for name, value in frame.f_locals.items() if value is loss)
-            name = next(names, "loss")
+            name = next((name for name in names if name != "tensor"), "loss")  # a library's word for any argument
             self._names[place] = f"{name} at line {place[1]}" if name in self._names.values() else name
         return self._names[place]
 
