@@ -14,6 +14,13 @@ def own_loop(body):
 
 STYLES = {
     "own autocast and scaler": lambda part: usual(part=part),
+    "inputs cast by hand, and autocast inside the model": lambda part: usual(
+        PLAIN_STEP.replace("model(x)", "model(x.half()).float()")
+        .replace("loss.backward()", "scaler.scale(loss).backward()")
+        .replace("optimizer.step()", "scaler.step(optimizer); scaler.update()"),
+        part,
+        before="model.forward = torch.autocast('cuda')(model.forward)",
+    ),
     "no autocast": lambda part: usual(PLAIN_STEP, part),
     "accumulation, clipping, an average and a validation": lambda part: usual(
         """

@@ -62,7 +62,7 @@ def base_values(job: Job) -> dict[str, Any]:
 
 
 def read_script(job: Job, around: Surroundings) -> Reply:
-    """A script whose first step fails is tried once more in true fp32, in case its own half weights are the cause."""
+    """A script whose first step fails is tried once more in true fp32, in case its own half types are the cause."""
     session = running(job, around, Wanted(FP32, "fp32"), base_values(job), None, job.spec.seed)
     watch = _Watch(session, widen=job.attempt > 0)
     if (error := watch.follow()) is not None:
@@ -79,9 +79,13 @@ class _Watch:
         self.loops: list[Place] | None = None  # that hold every step so far, with its passes
         self.steps: dict[Optimizer, int] = {}
         self.backwards = 0
-        self.scaled = self.may_be_half = False
+        self.scaled = self._has_half_weights = False
         self._since_step: list[list[Place]] = []
         self._started = False
+
+    @property
+    def may_be_half(self) -> bool:
+        return self._has_half_weights or bool(self.session.follower.precision.asked_for)
 
     def follow(self) -> BaseException | None:
         """The script's own error, if it has one before its first step."""
@@ -138,7 +142,7 @@ class _Watch:
         if 2 * sum(map(torch.numel, half)) > sum(map(torch.numel, trained)):
             self.weights = half[0].dtype
         models, contexts = follower.start(), self.session.process.contexts
-        self.may_be_half = bool(follower.precision.asked_for) or any(p.dtype in HALF for p in models.parameters())
+        self._has_half_weights = any(p.dtype in HALF for p in models.parameters())
         if self.widen:
             for tensor in (*models.parameters(), *models.buffers()):
                 tensor.data = tensor.data.float() if tensor.dtype in HALF else tensor.data
