@@ -14,6 +14,7 @@ from amptune.launch.supervisor import Supervisor
 from amptune.spec.loading import render_spec, spec_of_command
 from amptune.tuning.api import inspect, recognised
 from amptune.tuning.emit import write_files
+from tests.conftest import python
 from tests.frameworks import coco, shrunk
 from tests.frameworks.repository import files_in
 
@@ -87,6 +88,11 @@ def test_another_library_is_searched_and_verified(repository, tmp_path, launcher
     assert (wrapper.type, wrapper.optimizer.lr) == ("AmpOptimWrapper", 0.001)
     assert amptune.verify(study, steps=1, launcher=launcher).passed
     assert files_in(repository) == before
+
+
+def test_the_other_libraries_do_not_need_mmdet():
+    code = "import sys, amptune.workloads.mmdet.workload, amptune.workloads.mmdet.hook; print('mmdet' in sys.modules)"
+    assert python(code) == "False"
 
 
 def test_mmdet_keeps_its_kind_and_its_launcher(repository, tmp_path, launcher):

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from mmdet.registry import HOOKS, MODELS
 from mmengine.config import Config
+from mmengine.registry import HOOKS, MODELS, Registry
 
 from amptune.workloads.mmdet.config import type_name
 from amptune.workloads.source import rescaled
@@ -17,15 +17,21 @@ def rescale_averages(cfg: Config, factor: float) -> None:
     for hook in cfg.get("custom_hooks") or []:
         name = type_name(hook)
         if name.endswith("EMAHook"):
-            average = MODELS.get(type_name({"type": hook.get("ema_type", "ExponentialMovingAverage")}))
-            values = {**(_defaults(average) if name == "EMAHook" else _defaults(HOOKS.get(name))), **hook}
+            average = _find(MODELS, type_name({"type": hook.get("ema_type", "ExponentialMovingAverage")}))
+            values = {**(_defaults(average) if name == "EMAHook" else _defaults(_find(HOOKS, name))), **hook}
             hook.update({key: rescaled(values[key], factor) for key in ("begin_iter", "gamma") if values.get(key)})
         elif "MeanTeacher" in name:
-            values = {**_defaults(HOOKS.get(name)), **hook}
+            values = {**_defaults(_find(HOOKS, name)), **hook}
         else:
             continue
         if 0 < (values.get("momentum") or 0) <= LARGEST_MOMENTUM:
             hook["momentum"] = float(f"{1 - (1 - values['momentum']) ** (1 / factor):.6g}")
+
+
+def _find(root: Registry, name: str) -> Any:
+    """As the config's own library would."""
+    with root.switch_scope_and_registry(None) as registry:
+        return registry.get(name)
 
 
 def _defaults(kind: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import hashlib
 import math
 import sys
 from functools import cached_property, reduce
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 
 from amptune.emulation.backend import Backend
+from amptune.errors import AmptuneError
 from amptune.formats.files import write_text
 from amptune.runtime.state import seeded
 from amptune.spec import Settings
@@ -44,6 +46,8 @@ class MMEngineWorkload(Workload):
         cfg = self.taken.cfg if self.taken else self._in_file
         for key in ("launcher", "resume") if self.taken else ():  # these belong to one start, not to the config
             cfg._cfg_dict.pop(key, None)
+        if (config.library(cfg) or self.scope) == "mmdet" and find_spec("mmdet") is None:
+            raise AmptuneError("mmdet cannot be imported here: install amptune into the environment that you train in")
         init_default_scope(cfg.get("default_scope") or self.scope)
         if self.device.type != "cuda":
             kernels.refuse_as_cuda_does()
