@@ -19,7 +19,7 @@ from amptune.spec import load_spec
 from amptune.study.folder import StudyFolder
 from amptune.study.plan import Plan
 from amptune.study.records import TrialRecord
-from amptune.tuning.search import CONFIRM_LENGTH
+from amptune.tuning.plans import CONFIRM_LENGTH
 from amptune.worker.jobs import Job
 from benchmarks import plain, subjects
 from benchmarks.cold import ColdLauncher

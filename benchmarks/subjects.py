@@ -27,15 +27,15 @@ def _shapes(folder: Path) -> Path:
     return file
 
 
-def _detector(name: str, size: int, folder: Path) -> Path:
+def _detector(name: str, size: int, folder: Path, budget: dict = BUDGET) -> Path:
     from tests.frameworks import coco  # needs Pillow, which only the frameworks bring
 
-    return shrunk.write_spec(shrunk.mmdet_config(name, folder, coco.generate(folder / "coco"), size), budget=BUDGET)
+    return shrunk.write_spec(shrunk.mmdet_config(name, folder, coco.generate(folder / "coco"), size), budget=budget)
 
 
-def _full_retinanet(folder: Path) -> Path:
+def full_retinanet(folder: Path, size: int = 320, budget: dict = BUDGET) -> Path:
     """The stock ResNet-50 model, unshrunk."""
-    spec = _detector("retinanet", 320, folder)
+    spec = _detector("retinanet", size, folder, budget)
     lines = (folder / "retinanet.py").read_text().splitlines()
     lines[1] = (
         "model = dict(backbone=dict(init_cfg=None, norm_eval=False))\noptim_wrapper = dict(optimizer=dict(lr=1e-5))"
@@ -54,7 +54,7 @@ SUBJECTS = {
         lambda folder: _detector("mask2former", 192, folder),
         Region("function", "mmdet.models.dense_heads.mask2former_head.Mask2FormerHead._loss_by_feat_single"),
     ),
-    "retinanet-r50": Subject(_full_retinanet, None),
+    "retinanet-r50": Subject(full_retinanet, None),
 }
 
 

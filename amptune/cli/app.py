@@ -18,7 +18,7 @@ from amptune.version import VERSION
 
 app = typer.Typer(
     help="Find a mixed-precision config that trains as fp32 does.",
-    epilog="Exit status: 0 stable, 1 unstable, 2 bad input or environment, 3 inconclusive, 130 interrupted.",
+    epilog="Exit status: 0 stable or nothing found, 1 unstable, 2 bad input, 3 inconclusive, 130 interrupted.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -30,6 +30,7 @@ Source = Annotated[
     typer.Argument(metavar="SPEC | -- COMMAND...", help="A spec such as base.yaml, or after -- your training command."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print result.json instead of the summary.")]
+Minutes = Annotated[float | None, typer.Option(metavar="N", help="Plan the trials to fit this time.")]
 
 
 @contextmanager
@@ -108,6 +109,10 @@ def search(
     jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Trials to run side by side.")] = 1,
     replay: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A guard file to cover too.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier study aside, and start anew.")] = False,
+    minutes: Minutes = None,
+    thorough: Annotated[
+        bool, typer.Option("--thorough", help="Also try later precisions, and twice the rate.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Search for a stable config and its fp32 allowlist. Run again, it resumes."""
@@ -117,7 +122,16 @@ def search(
 
     with _exit_statuses("the search goes on from here when you run it again" + " without --fresh" * fresh):
         with TerminalProgress() as progress:
-            result = api.search(_source(spec), out, jobs=jobs, replay=replay or (), fresh=fresh, progress=progress)
+            result = api.search(
+                _source(spec),
+                out,
+                jobs=jobs,
+                replay=replay or (),
+                fresh=fresh,
+                minutes=minutes,
+                thorough=thorough,
+                progress=progress,
+            )
         output.print_result(result, api.study_path(result.name, out), as_json)
     raise typer.Exit(result.exit_status)
 
@@ -127,6 +141,8 @@ def diagnose(
     spec: Source = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write result.json here.")] = None,
     replay: Annotated[Path | None, typer.Option(metavar="FILE", help="Judge this step from the guard.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only a first look, with no training.")] = False,
+    minutes: Minutes = None,
     as_json: AsJson = False,
 ) -> None:
     """Judge the base config as it is, and explain what is wrong with it."""
@@ -136,7 +152,7 @@ def diagnose(
 
     with _exit_statuses():
         with TerminalProgress() as progress:
-            result = api.diagnose(_source(spec), out, replay=replay, progress=progress)
+            result = api.diagnose(_source(spec), out, replay=replay, quick=quick, minutes=minutes, progress=progress)
         output.print_result(result, None, as_json)
     raise typer.Exit(result.exit_status)
 

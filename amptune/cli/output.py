@@ -26,7 +26,7 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
         print_table(*wording.choices_table(result))
         _line()
     _line(
-        Text(result.status.upper(), f"bold {wording.OUTCOME_COLOURS[result.status]}"),
+        Text(result.status.upper().replace("-", " "), f"bold {wording.OUTCOME_COLOURS[result.status]}"),
         f"  {result.name}: {result.summary}",
     )
     if result.config is not None:

@@ -1,8 +1,9 @@
 """The way into diagnosis: compare some steps with their twins, and cure what is wrong with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from amptune.diagnosis.blame import Blame
 from amptune.diagnosis.cure.search import Cure, FailedStep, extend, follow_hunch
 from amptune.diagnosis.step import Regions, Step
 from amptune.diagnosis.twin import CLEAR_JUMP, FLOOR_DRAWS, Comparison, Twins
@@ -21,16 +22,26 @@ class Diagnosis:
 
 
 def probe(
-    steps: Sequence[Step], twins: Twins, cure: Cure | None = None, silent: bool = True, search: bool = True
+    steps: Sequence[Step],
+    twins: Twins,
+    cure: Cure | None = None,
+    silent: bool = True,
+    search: bool = True,
+    found: Callable[[Blame], None] = lambda blame: None,
 ) -> Diagnosis:
-    """Extend `cure` until every step agrees with its twin. Without `search`, faults are only named."""
+    """Extend `cure` until every step agrees with its twin. Without `search`, faults are only named.
+
+    `found` hears of a fault as soon as it is certain, before the search for its cure.
+    """
     cure = cure or Cure()
-    if failing := next((step for step in steps if not twins.of(step).ok), None):
-        return Diagnosis(cure, fails_in_fp32=failing)
     for rounds_left in range(MAX_ROUNDS, -1, -1):
         comparisons: list[Comparison] = []
         for step in steps:  # all of them, since one region can hide a second fault that the user should hear of
+            if not twins.of(step).ok:
+                return Diagnosis(cure, fails_in_fp32=step)
             comparisons.append(twins.compare(step, cure.regions, silent and not any(c.hard for c in comparisons)))
+            for blame in comparisons[-1].hard[:1]:
+                found(blame)
         if odd := next((c.step for c in comparisons if c.unrepeatable), None):
             return Diagnosis(cure, unrepeatable=odd)
         murky = [c for c in comparisons if c.silent and c.located and not c.clear and c.jump > CLEAR_JUMP]

@@ -13,7 +13,7 @@ from amptune.errors import AmptuneError
 from amptune.formats.modes import MODES
 from amptune.report.loading import Study, load_studies
 from amptune.spec import Settings
-from amptune.study.records import Finding, Outcome, Stage, Status, TrialRecord
+from amptune.study.records import Outcome, Stage, Status, TrialRecord
 
 Studies = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -91,11 +91,11 @@ def compare(*studies: Studies) -> pd.DataFrame:
 
 
 def findings(*studies: Studies) -> pd.DataFrame:
-    """A row a finding. Those of the verdict have no `trial`."""
+    """A row a finding. Those of the verdict, or of a trial that was interrupted, have no `trial`."""
 
     def rows(study: Study) -> Iterator[dict[str, Any]]:
-        groups: list[tuple[int | None, tuple[Finding, ...]]] = [(None, study.result.findings)] if study.result else []
-        for number, found in (*groups, *((record.number, record.findings) for record in study.trials)):
+        own = study.result.findings if study.result else study.folder.unfinished_findings()
+        for number, found in ((None, own), *((record.number, record.findings) for record in study.trials)):
             for finding in found:
                 yield {
                     "study": study.label,

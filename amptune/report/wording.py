@@ -10,6 +10,7 @@ from amptune.study.records import Edge, Result
 
 OUTCOME_COLOURS = {
     "stable": "green",
+    "nothing-found": "cyan",
     "unstable": "red",
     "inconclusive": "yellow",
     "diverged": "red",

@@ -1,5 +1,6 @@
 """The keys of a spec. docs/spec.md describes each."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,6 +11,8 @@ from amptune.spec.command import words_of
 from amptune.spec.settings import Count, Frozen, Number, Positive, Precision, RegionEntry, Settings, Weight
 
 T = TypeVar("T")
+
+DATA_SHARE = 0.1  # of budget.minutes, at most, for one pass over the data
 
 
 def _as_list(value: object) -> object:
@@ -140,6 +143,11 @@ class Budget(Section):
     scan_seconds: Positive = 30.0
     hang_seconds: Positive | None = None
     first_step_seconds: Positive = 300.0  # for a script to reach its optimizer
+    thorough: bool = False  # also run the trials that cannot change the answer
+
+    def data_seconds(self) -> float:
+        """For one pass over the data: the scan, or a sweep."""
+        return min(self.scan_seconds, DATA_SHARE * 60 * (self.minutes or math.inf))
 
 
 class Slurm(Section):

@@ -9,11 +9,12 @@ from pydantic import BaseModel, ValidationError
 
 from amptune.errors import AmptuneError
 from amptune.formats.files import check_format, write_text
-from amptune.study.records import FORMAT, Manifest, Result, StepLog, TrialRecord
+from amptune.study.records import FORMAT, Finding, Manifest, News, Result, StepLog, TrialRecord
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
 STEPS = "steps.jsonl"
+NEWS = "news.jsonl"
 STABLE_FILE = "stable.yaml"
 REPORT_FILE = "report.html"
 
@@ -67,6 +68,11 @@ class StudyFolder:
         records = (load(file, TrialRecord) for file in self.path.glob("trials/*/trial.json"))
         return sorted(records, key=lambda record: record.number)
 
+    def unfinished_findings(self) -> list[Finding]:
+        """What trials had found by the time that they were interrupted."""
+        told = (news for file in sorted(self.path.glob(f"trials/*/{NEWS}")) for news in read_lines(file, News))
+        return list({news.finding.identity: news.finding for news in told if news.finding}.values())
+
     def steps(self, number: int) -> list[StepLog]:
         return read_steps(self.trial_folder(number))
 
@@ -115,15 +121,20 @@ def load_if_whole(path: Path, kind: type[Stored]) -> Stored | None:
 
 
 def read_steps(folder: Path) -> list[StepLog]:
-    """A trial's steps so far. The last line may be half written."""
+    """A trial's steps so far."""
+    return read_lines(folder / STEPS, StepLog)
+
+
+def read_lines(file: Path, kind: type[Stored], skip: int = 0) -> list[Stored]:
+    """The records of a file that is still being written, so that its last line may be half there."""
     try:
-        lines = (folder / STEPS).read_bytes().splitlines()
+        lines = file.read_bytes().splitlines()
     except OSError:
         return []
-    steps = []
-    for line in lines:
+    records = []
+    for line in lines[skip:]:
         try:
-            steps.append(StepLog.model_validate_json(line))
+            records.append(kind.model_validate_json(line))
         except ValidationError:
             break
-    return steps
+    return records

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from amptune.errors import AmptuneError
 from amptune.formats.files import digest
-from amptune.study.folder import REPORT_FILE, STEPS, StudyFolder, load_if_whole, save
+from amptune.study.folder import NEWS, REPORT_FILE, STEPS, StudyFolder, load_if_whole, save
 from amptune.study.records import Manifest, Record, Result, TrialRecord
 
 LEDGER = ".written.json"
@@ -17,6 +17,7 @@ LEDGER = ".written.json"
 _OF_A_JOB = (
     "trial.json",
     STEPS,
+    NEWS,
     "output.txt",
     "output-[0-9]*.txt",
     "job.json",

@@ -21,6 +21,7 @@ class Plan(Record):
     steps: int
     seed: int
     ranks: int = 1
+    begins_as: int | None = None  # it starts just as a trial of so many steps does, so it can go on from one
     probe: bool = False  # compare ordinary and hard batches with their twins, before and after training
     cure: bool = True  # add regions for the precision faults that turn up
     sweep_seconds: float = 0.0

@@ -65,7 +65,7 @@ class Reads:
                 how = "is gone" if now == MISSING else "is new" if then.stamp == MISSING else "changed"
                 yield f"{os.path.relpath(path, self.root) if Path(path).is_relative_to(self.root) else path} {how}"
 
-    def add(self, job: Path) -> None:
+    def add(self, job: Path, still_running: bool = False) -> None:
         """Take in what a job read. A file that any job writes, such as a log or a cache, is no input."""
         with self._lock:
             before, lines = dict(self.seen), logged(job)
@@ -79,7 +79,8 @@ class Reads:
                     room -= stamp[0] * hashed
             if self.seen != before or not self.file.exists():
                 write_text(self.file, json.dumps({"root": self.root, "files": self.seen}))
-            (job / LOG).unlink(missing_ok=True)
+            if not still_running:
+                (job / LOG).unlink(missing_ok=True)
 
 
 def _differs(path: str, then: Seen, now: list[int]) -> bool:

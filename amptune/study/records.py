@@ -14,9 +14,9 @@ FORMAT = 1
 # checkpoint the first steps can multiply a tiny loss by thousands, harmlessly.
 LOSS_UNIT = 1.0
 
-Stage = Literal["control", "allowlist", "repair", "search", "confirm", "margin", "replay"]
+Stage = Literal["control", "allowlist", "repair", "search", "confirm", "margin", "replay", "look"]
 Outcome = Literal["stable", "diverged", "not-learning", "rank-fault", "out-of-memory", "hang", "crash", "untested"]
-Status = Literal["stable", "unstable", "inconclusive"]
+Status = Literal["stable", "unstable", "inconclusive", "nothing-found"]
 BackendName = Literal["cuda", "emulated"]
 
 # Faults of half-precision arithmetic, which an fp32 region may cure.
@@ -54,6 +54,12 @@ class Finding(Record):
     @classmethod
     def _encodable(cls, value: object) -> object:
         return encodable(value) if isinstance(value, str) else value
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for two findings about the same thing."""
+        about_rate = self.kind in ("divergence", "not-learning")
+        return (self.kind,) if about_rate else (self.kind, self.precision, self.file, self.line)
 
     @property
     def place(self) -> str:
@@ -131,6 +137,16 @@ class TrialRecord(Record):
         return None if self.stable else next(faults, None)
 
 
+class News(Record):
+    """One thing that a running trial has to tell."""
+
+    doing: str | None = None
+    step: int | None = None  # that its training has reached
+    step_seconds: float | None = None
+    finding: Finding | None = None
+    record: TrialRecord | None = None  # the trial has ended, and its process goes on to the next
+
+
 class Machine(Record):
     backend: BackendName
     hardware: str
@@ -197,6 +213,8 @@ class Facts(Record):
     data_digest: str = ""  # of the scanned samples
     first_losses: tuple[float, ...] = ()  # in fp32, untrained
     seconds: float = 0.0  # to build the workload and take a step
+    start_seconds: float = 0.0  # of those, before the first step
+    step_seconds: float = 0.0  # of a training step in fp32, roughly
     steps_run: int = 0
     untested: tuple[str, ...] = ()
 
@@ -259,7 +277,7 @@ class Result(Record):
 
     @property
     def exit_status(self) -> int:
-        return {"stable": 0, "unstable": 1, "inconclusive": 3}[self.status]
+        return {"stable": 0, "nothing-found": 0, "unstable": 1, "inconclusive": 3}[self.status]
 
 
 class Manifest(Record):

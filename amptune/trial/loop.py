@@ -5,6 +5,9 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
+
+import torch
 
 from amptune.diagnosis.replay import Terms
 from amptune.runtime.state import RandomState
@@ -38,6 +41,7 @@ class Loop(Training):
         self.warmup, self.ranks, self.rank = warmup, ranks, ranks.rank if ranks else None
         self.optimizers = [optimizer := live.optimizer()]
         self.optimizer, self.scaler = optimizer, live.backend.scaler(live.mode)
+        self._parked: list[tuple[dict[str, Any], str, torch.device]] = []
         settings = live.settings
         mine = [ranks.rank] if ranks else range(settings.gpus)
         self._streams = [
@@ -48,8 +52,19 @@ class Loop(Training):
         in_turn = (next(stream) for _, stream in itertools.cycle(self._streams))
         self._feed = Feed(live, in_turn, self.pace.workers * len(mine))
 
+    def park(self) -> None:
+        """Until the next step, keep the optimizer's state on the host: under Adam it is twice the model."""
+        for state in self.optimizer.state.values():
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.device.type != "cpu":
+                    self._parked.append((state, key, value.device))
+                    state[key] = value.cpu()
+
     def advance(self) -> BadStep | None:
         live = self.live
+        while self._parked:
+            state, key, device = self._parked.pop()
+            state[key] = state[key].to(device)
         live.zero_grad()
         self.warmup.prepare(self.optimizer, self.number, self.steps)
         lr = live.settings.lr * self.warmup.height * self.warmup.share(self.number, self.steps)

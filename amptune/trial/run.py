@@ -5,11 +5,12 @@ A method that returns a `Verdict` has ended the trial, and one that returns None
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from amptune.diagnosis.blame import Blame
 from amptune.diagnosis.causes import does_not_repeat
 from amptune.diagnosis.cure.search import Cure, FailedStep, extend
 from amptune.diagnosis.headroom import LIMIT, TREND_BELOW
@@ -21,12 +22,13 @@ from amptune.errors import AmptuneError
 from amptune.formats.modes import FP32
 from amptune.runtime.compat import is_out_of_memory
 from amptune.study.plan import Plan
-from amptune.study.records import Finding, HardSamples, StepLog, TrialRecord
+from amptune.study.records import Finding, HardSamples, News, TrialRecord
 from amptune.trial import explain, footprint, growth, health, opposition, stored
 from amptune.trial.explain import Verdict
 from amptune.trial.health import BadStep, FixedBatches
 from amptune.trial.loop import Loop
 from amptune.trial.ranks import RankFault, Ranks
+from amptune.trial.reporter import Reporter
 from amptune.trial.sweep import Sweep
 from amptune.trial.training import Training
 from amptune.trial.warmup import Warmup
@@ -40,15 +42,6 @@ MAX_RESTARTS = 4  # after a fault that only showed in training
 SKIPS_PROBED = 3
 EARLY_STEP = 4  # a GAN's critic has learned something by now, and has not yet won
 SUSPECT_RISE = 0.05  # in units of the loss: a total that rises less needs no opponent to excuse it
-
-
-@dataclass
-class Reporter:
-    """How a trial tells of its progress. `provisional` is the verdict if the process dies from here on."""
-
-    step: Callable[[StepLog], None] = lambda entry: None
-    restart: Callable[[], object] = lambda: None
-    provisional: Callable[[TrialRecord | None], None] = lambda record: None
 
 
 class Trial:
@@ -70,6 +63,18 @@ class Trial:
         self.warnings: dict[object, Finding | None] = {}
         self.measured: dict[str, Any] = {}
         self.untested: dict[str, str | None] = {}  # by check; a later attempt replaces an earlier one
+        self.can_go_on = False  # from where its training ended. Set it before `run` to ask for that
+        self._earlier: TrialRecord | None = None  # that this trial goes on from
+        self._paused: Training | None = None
+        self._early = self.start  # the weights a few steps in
+        self._measured_with: Regions = ()
+
+    def go_on(self, earlier: TrialRecord, plan: Plan) -> TrialRecord:
+        """Carry out a longer plan, without training its first steps again."""
+        assert self.can_go_on and self.loop is not None and plan.begins_as == self.plan.steps
+        self.plan, self._earlier, self._paused, self.can_go_on = plan, earlier, self.loop, False
+        self.loop.last = plan.steps
+        return self.run()
 
     def run(self, saved: Sequence[ModelStep] = ()) -> TrialRecord:
         """`saved` are steps from the guard, which the allowlist must cover too."""
@@ -84,7 +89,7 @@ class Trial:
                 only_fp32 = self.live.mode.half and self.live.last_mode == FP32
                 if self.plan.ranks > 1 or not (only_fp32 or self.live.can_make_room):
                     return self._record(self._too_large(f"runs out of memory ({error!s:.120})"))
-            same_batches, self.loop = self.live.can_make_room, None
+            same_batches, self.loop, self._paused = self.live.can_make_room, None, None
             health.make_room(self.live, self.ordinary[0])
             if same_batches:
                 continue
@@ -101,27 +106,35 @@ class Trial:
             self.warnings["twins"] = Finding(kind="small-twins", severity="warning", message=message, advice=advice)
 
     def _run(self, saved: Sequence[ModelStep]) -> Verdict | None:
+        if self._paused is None and ((verdict := self._before_training(saved)) or not self.plan.steps):
+            return verdict
+        for _ in range(MAX_RESTARTS):
+            before = self.cure.regions
+            verdict = self._train()
+            if not verdict and self.plan.probe and self.cure.regions == before:
+                verdict = self._probe_trained()
+            if verdict or self.cure.regions == before:
+                return verdict or (self._measure() if before != self._measured_with else None)
+        message = f"new precision faults still turned up after {MAX_RESTARTS} cures"
+        return Verdict("diverged", Finding(kind="overflow", message=message, advice="use bf16 or fp32"))
+
+    def _before_training(self, saved: Sequence[ModelStep]) -> Verdict | None:
         live, plan = self.live, self.plan
         if plan.ranks == 1 and plan.measure:
             if finding := batches.walk_sampler(live.task, live.settings.batch_per_gpu, live.settings.gpus, plan.seed):
                 return Verdict("rank-fault", finding)
             if verdict := self._measure():
                 return verdict
-        if (verdict := next(filter(None, map(self._replay, saved)), None)) or not plan.steps:
-            return verdict
-        if plan.probe and not plan.seen_before:
-            if verdict := self._probe(self._probes(self.start)):
-                return verdict
+        return next(filter(None, map(self._replay, saved)), None) or self._probe_untrained(self._probes(self.start))
+
+    def _probe_untrained(self, steps: Sequence[ModelStep]) -> Verdict | None:
+        """The first look."""
+        if not self.plan.probe or self.plan.seen_before:
+            return None
+        self.reporter.doing(f"comparing {len(steps)} batches with fp32, at the first weights")
+        if not (verdict := self._probe(steps)):
             self.untrained[self.cure.regions] = self.compared
-        for _ in range(MAX_RESTARTS):
-            before = self.cure.regions
-            verdict = self._train()
-            if not verdict and plan.probe and self.cure.regions == before:
-                verdict = self._probe_trained()
-            if verdict or self.cure.regions == before:
-                return verdict or (self._measure() if before else None)  # regions change both figures
-        message = f"new precision faults still turned up after {MAX_RESTARTS} cures"
-        return Verdict("diverged", Finding(kind="overflow", message=message, advice="use bf16 or fp32"))
+        return verdict
 
     def _batches(self, batch_size: int) -> tuple[list[BatchId], list[BatchId]]:
         endless = batches.random_batches(len(self.live.task.dataset), batch_size, self.plan.seed)
@@ -131,14 +144,25 @@ class Trial:
         return self.live.steps(start, (*self.ordinary, *self.hardest), number=number)
 
     def _probe(self, steps: Sequence[ModelStep], silent: bool = True) -> Verdict | None:
-        diagnosis = probe(steps, self.twins, self.cure, silent, self.plan.cure)
-        self.cure, self.compared = diagnosis.cure, diagnosis.comparisons
-        self.live.use_regions(self.cure.regions)
+        diagnosis = probe(steps, self.twins, self.cure, silent, self.plan.cure, self._tell_of)
+        self._use(diagnosis.cure)
+        self.compared = diagnosis.comparisons
         if isinstance(diagnosis.fails_in_fp32, ModelStep):
             return self._fails_in_fp32(diagnosis.fails_in_fp32)
         if diagnosis.unrepeatable is not None:
             return Verdict("untested", does_not_repeat(diagnosis.unrepeatable))
         return Verdict("diverged") if self.cure.incurable else None
+
+    def _tell_of(self, blame: Blame) -> None:
+        finding = blame.finding(advice="", precision=self.live.settings.precision)
+        self.reporter.tell(News(doing="looking for a cure", finding=finding))
+
+    def _use(self, cure: Cure) -> None:
+        if cure is not self.cure:
+            for finding in cure.findings(self.live.mode):
+                self.reporter.tell(News(finding=finding.model_copy(update={"precision": self.live.settings.precision})))
+        self.cure = cure
+        self.live.use_regions(cure.regions)
 
     def _fails_in_fp32(self, step: ModelStep) -> Verdict:
         return explain.fp32_failure(self.live, step, self.start, self.ordinary, self.loop.peak_lr if self.loop else 0.0)
@@ -168,6 +192,9 @@ class Trial:
         return None
 
     def _measure(self) -> Verdict | None:
+        """Regions change both figures, so this is done again after a cure."""
+        self.reporter.doing("measuring a step's memory")
+        self._measured_with = self.cure.regions
         ordinary, hardest = self._batches(self.live.settings.batch_per_gpu)
         known_to_fit = self.plan.seen_before and not self.cure.regions
         crowds = 0 if known_to_fit else min(sum(group.crowd for group in self.hard), 2)
@@ -205,38 +232,39 @@ class Trial:
 
     def _train(self) -> Verdict | None:
         """Stops early if a fault is cured on the way, since the training must then start again."""
-        live, plan, before = self.live, self.plan, self.cure.regions
-        self.reporter.restart()
-        if isinstance(fixed := self._fixed_batches(), Verdict):
-            return fixed
-        ranks, skips = Ranks(live) if plan.ranks > 1 else None, 0
-        loop = Loop(
-            live,
-            Warmup.of(live),
-            fixed,
-            plan.steps,
-            plan.seed,
-            self.hard_samples,
-            ranks,
-            self.reporter.step,
-            plan.measure,
-        )
+        live, plan, before, skips = self.live, self.plan, self.cure.regions, 0
+        loop, self._paused = self._paused or self._new_loop(), None
+        if isinstance(loop, Verdict):
+            return loop
+        assert isinstance(loop, Loop) and loop.fixed is not None
         self.loop, self.untested["warm-up"] = loop, loop.warmup.untested
-        early = self.start
         while not loop.finished:
             with nullcontext() if plan.measure else live.activations.kept():  # a candidate must fit as it is
                 bad = loop.advance()
-            if self.is_control and loop.number == EARLY_STEP:
-                early = live.snapshot()
+            if loop.number == EARLY_STEP and (self.is_control or self.can_go_on):
+                self._early = live.snapshot()
             if bad is not None and bad.kind != "skip":
                 return self._explain(bad, loop)
             probed = bad is not None and plan.probe and (skips := skips + 1) <= SKIPS_PROBED
             if bad and probed and ((verdict := self._probe_bad_step(bad, loop)) or self.cure.regions != before):
                 return verdict
         frozen = explain.frozen_weights(live, health.unmoved(live, loop.optimizer, self.start))
-        loop.optimizer.state.clear()  # twice the model under Adam, and no probe needs it
+        loop.park() if self.can_go_on else loop.optimizer.state.clear()  # no probe needs it
         live.zero_grad()
-        return self._judge_training(loop, fixed, early) or (Verdict("not-learning", frozen) if frozen else None)
+        verdict = self._judge_training(loop, loop.fixed, self._early)
+        return verdict or (Verdict("not-learning", frozen) if frozen else None)
+
+    def _new_loop(self) -> Loop | Verdict:
+        live, plan = self.live, self.plan
+        self.reporter.restart()
+        if isinstance(fixed := self._fixed_batches(), Verdict):
+            return fixed
+        steps, ranks = plan.begins_as or plan.steps, Ranks(live) if plan.ranks > 1 else None
+        loop = Loop(
+            live, Warmup.of(live), fixed, steps, plan.seed, self.hard_samples, ranks, self.reporter.step, plan.measure
+        )
+        loop.last = plan.steps
+        return loop
 
     def _judge_training(self, loop: Training, fixed: FixedBatches, early: Snapshot) -> Verdict | None:
         try:
@@ -320,10 +348,13 @@ class Trial:
         """Look for trouble again in the trained weights."""
         live, plan, before = self.live, self.plan, self.cure.regions
         trained = replace(live.snapshot(), random=self.start.random)  # the same dropout, for the trend
-        if verdict := self._probe(probes := self._probes(trained, plan.steps)):
+        probes = self._probes(trained, plan.steps)
+        self.reporter.doing(f"comparing {len(probes)} batches with fp32, at the trained weights")
+        if verdict := self._probe(probes):
             return verdict
         compared, swept = self.compared, list[Comparison]()
         if plan.sweep_seconds and self.has_dataset and "samples_swept" not in self.measured:
+            self.reporter.doing("sweeping the data for a rare bad sample")
             sweep = Sweep(live, plan.sweep_seconds, plan.seed, self.twin_batch)
             for step in sweep.suspects(trained, plan.steps, max(self.twins.scale / 16, min(self.twins.scale, 1.0))):
                 if verdict := self._probe([step], silent=False):
@@ -335,6 +366,7 @@ class Trial:
         if finding := self._frozen_state(trained):
             return Verdict("not-learning", finding)
         if live.mode.half and (steps := self._evaluations(probes)):
+            self.reporter.doing("comparing evaluation mode with fp32")
             if failed := [step for step in steps if not self.twins.of(step).ok]:  # many models give no loss in eval
                 self.untested["evaluation"] = (
                     f"evaluation mode on {len(failed)} of {len(steps)} batches, where in fp32 too "
@@ -380,6 +412,8 @@ class Trial:
         trend = growth.trend_of(first, trained, others, self.plan.steps)
         self.measured["headroom"] = trend.table()
         if (done := self.loop) and (sites := trend.climbing()):
+            self.reporter.doing("training on, to see whether values that have grown level off")
+            self.can_go_on = False
             if level := growth.plateau(self.twins, self._train_on(done), probes, sites):
                 (first, trained), others = level, [*first, *trained, *others]
                 trend = growth.trend_of(first, trained, others, growth.stretch_of(done.steps))
@@ -391,22 +425,25 @@ class Trial:
                 risky.blames(self.twins, self.cure.regions)
                 and not (cure := extend(self.cure, [risky], self.twins)).incurable
             ):
-                self.cure = cure
-                self.live.use_regions(cure.regions)
+                self._use(cure)
                 return None
         self.warnings["headroom"] = trend.warning()
         return None
 
+    def _passes(self) -> int:
+        return self.live.passes
+
     def _record(self, verdict: Verdict) -> TrialRecord:
         live, plan, added = self.live, self.plan, self.cure.regions
         findings = (verdict.finding, *self.cure.findings(live.mode), *self.warnings.values())
+        earlier = self._earlier or plan.ended("stable")
         return plan.ended(verdict.outcome, *filter(None, findings)).model_copy(
             update={
                 "settings": live.settings.but(fp32=(*live.settings.fp32, *added)),
-                "added": added,
+                "added": tuple(region for region in added if region not in earlier.added),
                 "probed": plan.probe,
                 "steps": self.loop.number if self.loop else 0,
-                "steps_run": live.passes,
+                "steps_run": self._passes() - earlier.steps_run,
                 "peak_lr": self.loop.peak_lr if self.loop else 0.0,
                 "untested": tuple(filter(None, self.untested.values())),
                 **self.measured,

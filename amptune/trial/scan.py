@@ -5,7 +5,6 @@ import heapq
 import math
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from amptune.study.records import HardSamples
+from amptune.trial.patience import Patience
 from amptune.workloads.steps.batches import SampleError, load_sample
 from amptune.workloads.task import Task
 
@@ -37,26 +37,26 @@ def scan(
 ) -> Scan:
     order = list(range(len(task.dataset)))
     random.Random(seed).shuffle(order)
-    deadline = time.monotonic() + seconds
+    patience = Patience(seconds, len(order[:most]))
     columns: dict[tuple[str, str], dict[int, float]] = {}
-    unreadable, scanned, hashed = [], 0, hashlib.sha256()
-    for index in order[:most]:
-        if scanned and time.monotonic() > deadline:
-            break
+    unreadable, hashed = [], hashlib.sha256()
+    while patience.wants_more():
         heartbeat()
-        scanned += 1
+        index = order[patience.done]
         try:
             sample = task.describe(index) if task.describe else load_sample(task.dataset, index, seed)
         except SampleError:
             unreadable.append(index)
-            continue
+            sample = None
         for path, array in _arrays(sample, "sample", MAX_DEPTH):
             hashed.update(array.tobytes())
             for feature, value in _features(array):
                 column = columns.setdefault((feature, path), {})
                 column[index] = max(value, column.get(index, value))
+                patience.note((feature, path), value)
+        patience.count()
     hard = [HardSamples(reason="cannot be loaded", samples=(i,), crowd=False) for i in unreadable[:1]]
-    return Scan(scanned, (*hard, *_extremes(columns)), hashed.hexdigest()[:16])
+    return Scan(patience.done, (*hard, *_extremes(columns)), hashed.hexdigest()[:16])
 
 
 def _arrays(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarray]]:

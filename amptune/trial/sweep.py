@@ -2,7 +2,6 @@
 
 import math
 import random
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from amptune.diagnosis.step import Replay, StepResult
 from amptune.diagnosis.trace.tracer import extent
 from amptune.runtime.compat import HALF, OperatorMode, in_backward, no_dispatch, operator_name, tensors_in
 from amptune.study.records import Finding
+from amptune.trial.patience import Patience
 from amptune.trial.ranks import missing_term, unused_parameters
 from amptune.workloads.steps.batches import BatchId
 from amptune.workloads.steps.live_task import LiveTask, TaskStep
@@ -42,11 +42,12 @@ class _Sentinel(OperatorMode):
 
 class Sweep:
     def __init__(self, live: LiveTask, seconds: float, seed: int, batch_size: int) -> None:
-        self.live, self.seconds_left = live, seconds
+        self.live = live
         self._order = list(range(len(live.task.dataset)))
         random.Random(seed).shuffle(self._order)
         self._batch_size = batch_size
         self._position = 0
+        self._patience = Patience(seconds, math.ceil(len(self._order) / batch_size))
         self._probed: list[object] = []
         self._terms: frozenset[str] | None = None
         self.rank_fault: Finding | None = None  # a batch that would break DDP on the rank that draws it
@@ -59,18 +60,18 @@ class Sweep:
         """The steps that deserve a probe: those with a new symptom, and lastly the one with the highest value."""
         mode = self.live.mode
         highest: tuple[float, TaskStep] | None = None
-        while self._position < len(self._order) and self.seconds_left > 0:
-            began = time.monotonic()
+        while self._patience.wants_more():
             positions = range(self._position, self._position + self._batch_size)
             batch_id = BatchId(tuple(self._order[i % len(self._order)] for i in positions), self._position)
             (step,) = self.live.steps(start, [batch_id], number=number, same_dropout=False)
             sentinel = _Sentinel()
             result = step.run(Replay(mode, loss_scale=scale, watch=sentinel if mode.half else None))
             self._position += self._batch_size
-            self.seconds_left -= time.monotonic() - began
+            self._patience.count()
             if result.ok and self.live.settings.gpus > 1:
                 self.rank_fault = self.rank_fault or self._breaks_ranks(step, result)
             symptom = frozenset(sentinel.nonfinite), result.ok
+            self._patience.note(symptom, sentinel.peak)
             repeats = self._probed.count(symptom)
             if (
                 not result.forward_ok

@@ -29,6 +29,7 @@ class Training(ABC):
         self.optimizers: list[torch.optim.Optimizer] = []
         self.rank: int | None = None  # if there are several
         self.number = 0
+        self.last = steps  # it may go on for longer than the `steps` that its warm-up is fitted to
         self.peak_lr = 0.0
         self.timed = timed and not (live.backend.emulated or live.backend.careful)
         self.pace = Pace(live.task.workers if self.timed else 0)
@@ -41,7 +42,7 @@ class Training(ABC):
 
     @property
     def finished(self) -> bool:
-        return self.number >= self.steps
+        return self.number >= self.last
 
     def speed(self) -> dict[str, float | None]:
         """The fields of a trial's record."""

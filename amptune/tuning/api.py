@@ -1,5 +1,6 @@
 """The commands, as functions."""
 
+import math
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from amptune.errors import AmptuneError
 from amptune.formats.files import digest
@@ -16,18 +18,22 @@ from amptune.formats.yaml_text import Document
 from amptune.launch.local import LocalLauncher
 from amptune.launch.protocol import Launcher
 from amptune.launch.slurm import SlurmLauncher
-from amptune.launch.supervisor import Supervisor
+from amptune.launch.supervisor import OutOfTime, Supervisor
 from amptune.spec import Space, Spec, load_spec
 from amptune.spec.loading import spec_of_command
 from amptune.study import folder as study_folder
 from amptune.study.folder import StudyFolder
 from amptune.study.ownership import OwnFiles, clear_job, is_result
 from amptune.study.reads import Reads
-from amptune.study.records import Facts, Manifest, Result
+from amptune.study.records import Facts, Manifest, Result, TrialRecord
 from amptune.tuning import resume
+from amptune.tuning.narration import Narrator
 from amptune.tuning.progress import Progress
 from amptune.worker.jobs import Job, Reply
 from amptune.workloads.kinds import outputs_of
+
+if TYPE_CHECKING:
+    from amptune.tuning.runner import Runner
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Sequence[str]  # a spec's path, or the words of a training command
@@ -40,6 +46,8 @@ def search(
     jobs: int = 1,
     replay: Sequence[PathLike] = (),
     fresh: bool = False,
+    minutes: float | None = None,
+    thorough: bool = False,
     progress: Progress | None = None,
     launcher: Launcher | None = None,
 ) -> Result:
@@ -48,14 +56,19 @@ def search(
     `spec` is the path of a spec, or a training command as a list of words. Run again, it resumes;
     with `fresh` it moves the earlier study to a folder beside it, and starts anew.
     `jobs` trials run side by side, and `replay` lists files from `Guard` that the allowlist must cover.
+    `minutes` and `thorough` set those keys of the spec's budget.
     A `launcher` that several searches share saves each its start-up. Bad input raises `AmptuneError`.
     """
-    loaded, document = _load(spec)
+    loaded, document = _load(spec, minutes, thorough)
     if jobs < 1:
         raise AmptuneError("jobs must be at least 1")
     folder, progress = StudyFolder(study_path(loaded.name, out).absolute()), progress or Progress()
     OwnFiles(folder, outputs_of(loaded.workload.kind)).refuse_foreign()
-    with resume.exclusively(folder.path), supervising(loaded, jobs, launcher) as supervisor:
+    with (
+        resume.exclusively(folder.path),
+        supervising(loaded, jobs, launcher) as supervisor,
+        Narrator(progress) as narrator,
+    ):
         if not isinstance(spec, str | os.PathLike) and (known := recognised(loaded, supervisor)) is not loaded:
             loaded = known
             OwnFiles(folder, outputs_of(loaded.workload.kind)).refuse_foreign()
@@ -64,9 +77,10 @@ def search(
         if fresh and (aside := own.set_aside()):
             progress.say(f"the earlier study is now in {aside}")
         try:
-            return _run(loaded, document, folder, supervisor, jobs, replay, progress, own)
+            return _run(loaded, document, folder, supervisor, jobs, replay, narrator, own)
         except resume.OtherStudy as error:
             options = [*["--out", out] * (out is not None), *["--jobs", jobs] * (jobs > 1)]
+            options += [*["--minutes", minutes] * (minutes is not None), *["--thorough"] * thorough]
             options += [word for file in replay for word in ("--replay", file)]
             command = shlex.join(
                 map(
@@ -88,28 +102,45 @@ def diagnose(
     out: PathLike | None = None,
     *,
     replay: PathLike | None = None,
+    quick: bool = False,
+    minutes: float | None = None,
     progress: Progress | None = None,
     launcher: Launcher | None = None,
 ) -> Result:
-    """Judge the base config as it is, or the step that `Guard` saved in `replay`. `out` gets `result.json`."""
-    loaded, document = _load(spec)
+    """Judge the base config as it is, or the step that `Guard` saved in `replay`. `out` gets `result.json`.
+
+    `quick` compares a few batches with fp32 and trains nothing. Its status is "nothing-found" at best.
+    """
+    loaded, document = _load(spec, minutes)
+    if quick and replay is not None:
+        raise AmptuneError("a replay is one step already: leave out --quick")
     target = None if out is None else StudyFolder(Path(out).expanduser())
     if target is not None and (target.manifest_file.exists() or target.journal_file.exists()):
         raise AmptuneError(f"{out} is a study, whose result.json must stay: give another --out")
     if target is not None and os.path.lexists(target.result_file) and not is_result(target.result_file):
         raise AmptuneError(f"{target.result_file} is not a result of amptune's: give another --out, or move it")
-    with scratch_folder(loaded) as scratch, supervising(loaded, 1, launcher) as supervisor:
+    with (
+        scratch_folder(loaded) as scratch,
+        supervising(loaded, 1, launcher) as supervisor,
+        Narrator(progress or Progress()) as narrator,
+    ):
         loaded = loaded if isinstance(spec, str | os.PathLike) else recognised(loaded, supervisor)
         alone = loaded.model_copy(update={"space": Space()})
         replays = [] if replay is None else [replay]
-        result = _run(alone, document, StudyFolder(scratch), supervisor, 1, replays, progress or Progress(), None)
+        result = _run(alone, document, StudyFolder(scratch), supervisor, 1, replays, narrator, None, quick)
     if target is not None:
         study_folder.save(target.result_file, result)
     return result
 
 
-def _load(spec: Source) -> tuple[Spec, Document]:
-    return load_spec(Path(spec)) if isinstance(spec, str | os.PathLike) else spec_of_command(list(map(os.fspath, spec)))
+def _load(spec: Source, minutes: float | None, thorough: bool = False) -> tuple[Spec, Document]:
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise AmptuneError(f"minutes must be a number above 0, not {minutes}")
+    loaded, document = (
+        load_spec(Path(spec)) if isinstance(spec, str | os.PathLike) else spec_of_command(list(map(os.fspath, spec)))
+    )
+    changes = {"minutes": minutes or loaded.budget.minutes, "thorough": thorough or loaded.budget.thorough}
+    return loaded.model_copy(update={"budget": loaded.budget.model_copy(update=changes)}), document
 
 
 def recognised(spec: Spec, supervisor: Supervisor) -> Spec:
@@ -175,36 +206,60 @@ def _run(
     supervisor: Supervisor,
     jobs: int,
     replay: Sequence[PathLike],
-    progress: Progress,
+    narrator: Narrator,
     own: OwnFiles | None,
+    quick: bool = False,
 ) -> Result:
     """Without `own` the base is only judged, and nothing is kept."""
-    began, judge_only = time.monotonic(), own is None
+    began, judge_only, progress = time.monotonic(), own is None, narrator.progress
     replays = {digest(file): str(file) for file in (Path(p).expanduser().absolute() for p in replay)}
     earlier = resume.earlier_manifest(folder, spec)
     # Optuna takes a second to import, which the worker meanwhile spends on torch.
     from amptune.tuning.emit import publish
+    from amptune.tuning.glance import conclude_look, conclude_replay
     from amptune.tuning.runner import Runner
     from amptune.tuning.search import Search
     from amptune.tuning.speed import with_region_cost
-    from amptune.tuning.verdict import conclude, conclude_replay
+    from amptune.tuning.verdict import conclude
 
-    progress.say("inspecting the workload" + ", to resume" * bool(earlier))
+    narrator.now(
+        "inspecting the workload"
+        + ", to resume" * bool(earlier)
+        + ": building it, taking a step in fp32, and scanning its data"
+    )
     facts, reads = _open_study(spec, document, folder, supervisor, earlier, scan=not (judge_only and replays))
     resume.drop_what_does_not_last(folder, progress.say)
     facts = resume.record_study(folder, spec, facts, earlier)
     how = facts.machine.cards if facts.machine.backend == "cuda" else "with CUDA autocast emulated"
     progress.say(", ".join(filter(None, [f"running on {facts.machine.hardware}", how])))
-    runner = Runner(spec, facts, folder, supervisor, progress, reads, jobs, replays)
+    runner = Runner(spec, facts, folder, supervisor, narrator, reads, jobs, replays)
     if judge_only and replays:
         return conclude_replay(runner, runner.run(runner.plans.replay(facts.base)), time.monotonic() - began)
+    if quick:
+        return conclude_look(runner, _look(runner), time.monotonic() - began)
     stages = Search(runner, judge_only)
-    stages.run()
+
+    def answered() -> None:
+        assert own is not None
+        early = publish(runner, conclude(stages, time.monotonic() - began), own)
+        progress.say(f"STABLE: {early.summary}. Its files are in {folder.path}, and Ctrl-C keeps them")
+        narrator.estimate("you stop the map of the space, which is all that is left")
+
+    stages.run(answered)
     result = conclude(stages, time.monotonic() - began)
     if changed := list(reads.changes())[: resume.MOST_LISTED]:
         note = f"these files as they are now, since they changed while the trials ran: {'; '.join(changed)}"
         result = result.model_copy(update={"untested": (*result.untested, note)})
     return result if own is None else publish(runner, with_region_cost(runner, result), own)
+
+
+def _look(runner: "Runner") -> TrialRecord | None:
+    runner.expect([plan := runner.plans.look(runner.facts.base)])
+    runner.narrator.estimate("a fault turns up")
+    try:
+        return runner.run(plan)
+    except OutOfTime:
+        return None
 
 
 def _open_study(

@@ -6,7 +6,6 @@ from amptune.spec import Settings
 from amptune.spec.command import BATCH_SIZES, placeholders
 from amptune.study.plan import warmup_steps
 from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
-from amptune.tuning import learning
 from amptune.tuning.runner import Runner
 
 SLOWER_WARMUP = 4  # times the trial length
@@ -45,9 +44,9 @@ def run_control(runner: Runner, settings: Settings) -> Control:
             record = slower
     if not record.stable:
         return Control(record, record.cause, too_slow=record.outcome == "not-learning" and not too_fast(runner, record))
+    if runner.learning.is_plain(record):
+        return Control(record)
     gain = runner.learning.gain(record)
-    if gain.share >= learning.FAIR_SHARE or not record.loss_before.keys() - runner.learning.opposed():
-        return Control(record)  # it plainly learns, or no loss of its own could tell
     too_slow = abs(gain.share) < STALLED
     for power in (1, 2):  # a rate that is far off leaves its neighbours as useless as itself
         other = runner.run(

@@ -19,6 +19,7 @@ from amptune.worker.jobs import Job, Reply
 
 def publish(runner: Runner, result: Result, own: OwnFiles) -> Result:
     """Write the result, its report, and the winner's files if there is one."""
+    runner.narrator.now("writing the result", aloud=False)
     with own.rewriting() as edited:
         if result.status == "stable":
             result = emit(runner, result)

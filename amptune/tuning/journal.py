@@ -6,7 +6,7 @@ a killed search leaves no trial RUNNING, and the journal can be rebuilt from the
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,15 +39,30 @@ class Journal:
     def __init__(self, file: Path, name: str, space: SearchSpace, seed: int) -> None:
         self.file, self.space, self.seed = file.absolute(), space, seed
         self._distributions = _distributions(space)
-        self._seen: list[FrozenTrial] = []
+        self._name, self._seen = name, list[FrozenTrial]()
+        self._open()
+
+    def _open(self) -> None:
         with self._quietly():
             _mend(self.file)
             storage = JournalStorage(JournalFileBackend(str(self.file), lock_obj=_OneWriter()))  # type: ignore[arg-type]
-            self._study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+            self._study = optuna.create_study(storage=storage, study_name=self._name, load_if_exists=True)
             if not self._study.metric_names:
                 self._study.set_metric_names(["distance from base"])
-                self._study.set_user_attr("backend", space.facts.machine.backend)
-            self._keys = {trial.user_attrs.get("key") for trial in self._study.get_trials(deepcopy=False)}
+                self._study.set_user_attr("backend", self.space.facts.machine.backend)
+            known = (trial.user_attrs for trial in self._study.get_trials(deepcopy=False))
+            self._outcomes = {attributes.get("key"): attributes.get("outcome") for attributes in known}
+
+    def forget_candidates(self) -> None:
+        self._seen.clear()
+
+    def match(self, records: Sequence[TrialRecord], steps: Callable[[int], list[StepLog]]) -> None:
+        """Hold all of `records`, as they are now. A journal cannot change a trial, so it may be written anew."""
+        if any(self._outcomes.get(record.key, record.outcome) != record.outcome for record in records):
+            self.file.unlink()
+            self._open()
+        for record in (record for record in records if record.key not in self._outcomes):
+            self.add(record, steps(record.number), candidate=False)
 
     def add(self, record: TrialRecord, steps: list[StepLog], candidate: bool) -> None:
         """Proposals learn only from the trials that were candidates to win."""
@@ -55,9 +70,9 @@ class Journal:
             trial = self._freeze(record, steps)
             if candidate:
                 self._seen.append(trial)
-            if record.key not in self._keys:
+            if record.key not in self._outcomes:
                 self._study.add_trial(trial)
-                self._keys.add(record.key)
+                self._outcomes[record.key] = record.outcome
 
     def proposals(self) -> Iterator[Settings]:
         """Settings that TPE would try next, given the trials so far."""

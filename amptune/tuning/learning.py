@@ -52,6 +52,10 @@ class Learning:
     def gain(self, record: TrialRecord, weighted_as: Settings | None = None) -> Gain:
         return _gain(record, self._weights(record, weighted_as or self.base))
 
+    def is_plain(self, record: TrialRecord) -> bool:
+        """Whether it gains so much that no other rate could put it to shame, or has no loss that could tell."""
+        return self.gain(record).share >= FAIR_SHARE or not record.loss_before.keys() - self.opposed(record)
+
     def best(self) -> TrialRecord | None:
         """The fp32 run that does most for all its terms. One that got worse is not stable, and no reference."""
 
@@ -90,7 +94,7 @@ class Learning:
                 return Finding(
                     kind="not-learning",
                     message=f"at a learning rate of {record.settings.lr:.3g} {term or 'the loss'} {own}; "
-                    f"in fp32 at {reference.settings.lr:.3g} it {theirs}",
+                    f"in {reference.settings.precision} at {reference.settings.lr:.3g} it {theirs}",
                     advice=_advice(record, reference),
                     term=term,
                     precision=record.settings.precision,
@@ -111,7 +115,9 @@ def _advice(record: TrialRecord, reference: TrialRecord) -> str:
             return f"use the {axis} of that run: {getattr(theirs, axis)}"
     if record.seed != reference.seed:
         return "whether these settings learn depends on the seed: lower the learning rate, or raise budget.steps"
-    return f"the rate is not the cause, since fp32 learns at it: use another precision than {own.precision}"
+    return (
+        f"the rate is not the cause, since {theirs.precision} learns at it: use another precision than {own.precision}"
+    )
 
 
 def _gain(record: TrialRecord, weights: dict[str, float]) -> Gain:

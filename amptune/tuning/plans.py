@@ -7,11 +7,13 @@ from amptune.spec import Settings, Spec
 from amptune.study.plan import Plan
 from amptune.study.records import Stage
 
+CONFIRM_LENGTH = 3  # times a trial
+
 
 @dataclass
 class Plans:
     spec: Spec
-    steps: int  # more than the budget's, if only a slower warm-up was fair to the base rate
+    steps: int  # the budget's, unless its minutes allow fewer, or only a slower warm-up was fair to the base rate
     replays: tuple[str, ...] = ()
 
     def control(self, settings: Settings, **changes: Any) -> Plan:
@@ -31,13 +33,29 @@ class Plans:
     def confirm(self, settings: Settings, probe: bool = False, **changes: Any) -> Plan:
         return self._real("confirm", settings, probe, seen_before=True, **changes)
 
+    def longer(self, settings: Settings) -> Plan:
+        """The run that `allowlist` began, for three times as long."""
+        return self.confirm(settings, True, steps=CONFIRM_LENGTH * self.steps, begins_as=self.steps)
+
+    def afresh(self, settings: Settings) -> Plan:
+        """As long, from another seed."""
+        return self.confirm(settings, True, steps=CONFIRM_LENGTH * self.steps, seed=self.spec.seed + 1)
+
+    def look(self, settings: Settings) -> Plan:
+        """Twins at the first weights, and no training."""
+        return self._plan("look", settings, steps=0, probe=True, memory_gb=self.spec.budget.memory_gb)
+
+    def second_look(self, settings: Settings) -> Plan:
+        """The same with other weights and other batches."""
+        return self._plan("confirm", settings, steps=0, probe=True, seed=self.spec.seed + 1)
+
     def margin(self, settings: Settings, **changes: Any) -> Plan:
         return self._plan(
             "margin", settings, measure=False, margin=True, true_fp32=settings.precision == "fp32", **changes
         )
 
     def replay(self, settings: Settings) -> Plan:
-        return self._real("replay", settings, True, steps=0, ranks=1)
+        return self._real("replay", settings, True, steps=0, ranks=1, seen_before=True)
 
     def _real(self, stage: Stage, settings: Settings, probe: bool, **changes: Any) -> Plan:
         """On as many ranks, and within as much memory, as the user's run."""

@@ -4,12 +4,23 @@ import logging
 from pathlib import Path
 
 from amptune.study.plan import Plan
-from amptune.study.records import TrialRecord
+from amptune.study.records import Finding, TrialRecord
 
 
 class Progress:
     def say(self, text: str) -> None:
         logging.getLogger("amptune").info("%s", text)
+
+    def found(self, finding: Finding, again: bool) -> None:
+        """A fault, as soon as it is found. It comes `again` with its cure."""
+        self.say(finding.advice if again else f"{finding.kind} {finding.place}: {finding.message}")
+
+    def working(self, status: str) -> None:
+        """What is being done and why, and the time left. Called a few times a second, from another thread."""
+
+    def still_working(self, status: str) -> None:
+        """The same for a log, a few times a minute."""
+        self.say(status)
 
     def started(self, number: int, plan: Plan) -> None:
         pass

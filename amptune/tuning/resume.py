@@ -111,7 +111,7 @@ def drop_what_does_not_last(folder: StudyFolder, say: Callable[[str], None]) -> 
 def record_study(folder: StudyFolder, spec: Spec, facts: Facts, earlier: Manifest | None) -> Facts:
     """Write `study.json`. A resumed search keeps the earlier scan, on which its trials were based."""
     if earlier is not None:
-        current = ("seconds", "machine", "data_digest", "first_losses", "script")
+        current = ("seconds", "start_seconds", "step_seconds", "machine", "data_digest", "first_losses", "script")
         facts = earlier.facts.model_copy(update={name: getattr(facts, name) for name in current})
     manifest = Manifest(name=spec.name, identity=identity(spec), budget=spec.budget, facts=facts)
     for file in (folder.spare_manifest_file, folder.manifest_file):

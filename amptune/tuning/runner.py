@@ -2,29 +2,45 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from amptune.errors import AmptuneError
+from amptune.formats.files import write_text
 from amptune.launch.supervisor import OutOfTime, Supervisor
 from amptune.spec import Spec
-from amptune.study.folder import StudyFolder
+from amptune.study.folder import NEWS, STEPS, StudyFolder, read_steps
 from amptune.study.ownership import clear_job
 from amptune.study.plan import Plan
 from amptune.study.reads import Reads
-from amptune.study.records import Facts, Finding, TrialRecord
+from amptune.study.records import Facts, News, StepLog, TrialRecord
+from amptune.tuning.execution import Execution
+from amptune.tuning.forecast import Forecast
 from amptune.tuning.journal import Journal
 from amptune.tuning.learning import Learning
+from amptune.tuning.narration import Narrator
 from amptune.tuning.plans import Plans
-from amptune.tuning.progress import Progress
 from amptune.tuning.space import SearchSpace
 from amptune.worker.jobs import Job
 
-MAX_RESTARTS = 6
+GoOn = Callable[[TrialRecord], bool]  # whether a stable trial is worth going on from
 
 
 class OutOfTrials(Exception):
     """`budget.trials` is spent."""
+
+
+class _NotWorthIt(Exception):
+    """Ends a job that has gone on by itself."""
+
+
+@dataclass
+class _Trial:
+    plan: Plan
+    number: int
+    began: float = field(default_factory=time.monotonic)
 
 
 class Runner:
@@ -34,20 +50,23 @@ class Runner:
         facts: Facts,
         folder: StudyFolder,
         supervisor: Supervisor,
-        progress: Progress,
+        narrator: Narrator,
         reads: Reads,
         jobs: int = 1,
         replays: dict[str, str] | None = None,
     ) -> None:
-        self.spec, self.facts, self.folder, self.supervisor, self.progress = (spec, facts, folder, supervisor, progress)
-        self.reads, self.jobs = reads, jobs
+        self.spec, self.facts, self.folder, self.supervisor = spec, facts, folder, supervisor
+        self.narrator, self.progress, self.reads, self.jobs = narrator, narrator.progress, reads, jobs
+        self.forecast = narrator.forecast = Forecast(facts, spec.budget)
         self.replays = replays or {}  # digest -> path
         self.space = SearchSpace(spec.space, facts)
         self.plans = Plans(spec, spec.budget.steps, tuple(sorted(self.replays)))
         self.stored = {record.key: record for record in folder.trials()}
         self.records: list[TrialRecord] = []  # those that this search has asked for, in order
+        self.set_aside: dict[str, Plan] = {}  # what it had asked for before it started over
         self.learning = Learning(facts.base, self.records)
         self._asked: dict[str, Plan] = {}
+        self._made: set[str] = set()  # by this search, and not by one that it resumes
         self.journal = Journal(folder.journal_file, spec.name, self.space, spec.seed)
         self.review: Callable[[Plan, TrialRecord], TrialRecord] = lambda plan, record: record
 
@@ -55,113 +74,136 @@ class Runner:
     def trials_left(self) -> int:
         return self.spec.budget.trials - len(self.where(lambda plan: plan.budgeted))
 
+    @property
+    def steps_run(self) -> int:
+        keys = {*self._asked, *self.set_aside, *self._made}
+        return self.facts.steps_run + sum(self.stored[key].steps_run for key in keys)
+
+    def has(self, plan: Plan) -> bool:
+        """Whether asking for it costs nothing."""
+        return plan.key in self.stored
+
     def where(self, wanted: Callable[[Plan], object]) -> list[TrialRecord]:
         """The records so far whose plans are `wanted`."""
         return [record for record in self.records if wanted(self._asked[record.key])]
 
-    def run(self, plan: Plan) -> TrialRecord:
-        return self.run_all([plan])[0]
+    def expect(self, plans: Sequence[Plan]) -> None:
+        """What is still to come if all goes well, for the time left."""
+        self.narrator.expected = [plan for plan in plans if not self.has(plan)]
 
-    def run_all(self, plans: Sequence[Plan]) -> list[TrialRecord]:
+    def start_over(self) -> None:
+        """The trials so far count again only if they are asked for again."""
+        self.set_aside.update(self._asked)
+        self.records.clear()
+        self._asked.clear()
+        self.journal.forget_candidates()
+
+    def finish(self) -> None:
+        """Judge the trials that were set aside by what is known now, and bring the journal up to date."""
+        for key, plan in self.set_aside.items():
+            self._review_again(key, plan)
+        self.journal.match(sorted(self.stored.values(), key=lambda record: record.number), self.folder.steps)
+
+    def run(self, plan: Plan, go_on: GoOn | None = None) -> TrialRecord:
+        """With `go_on`, the same process may run `plans.longer` too, which is then there when it is asked for."""
+        return self.run_all([plan], go_on)[0]
+
+    def run_all(self, plans: Sequence[Plan], go_on: GoOn | None = None) -> list[TrialRecord]:
         """Side by side, as far as `jobs` allows."""
         new = {plan.key: plan for plan in plans if plan.key not in self._asked}
         if sum(plan.budgeted for plan in new.values()) > self.trials_left:
             raise OutOfTrials
-        taken = {record.number for record in self.stored.values()}
-        numbers = (number for number in itertools.count() if number not in taken)
-        fresh = {key: (plan, next(numbers)) for key, plan in new.items() if key not in self.stored}
+        fresh = dict(zip((key for key in new if key not in self.stored), self._free_numbers()))
         try:
-            self._execute_all(list(fresh.values()))
+            self._execute_all([(new[key], number) for key, number in fresh.items()], go_on)
         finally:
-            for record in (self.stored[key] for key in new if key in self.stored):
-                if record.key not in fresh:  # an earlier release may have asked less of it
-                    self.stored[record.key] = record = self.review(new[record.key], record)
-                self.records.append(record)
-                self._asked[record.key] = new[record.key]
-                self.journal.add(record, self.folder.steps(record.number), new[record.key].candidate)
-                if record.key not in fresh:
+            for key in (key for key in new if key in self.stored):
+                if key not in fresh:  # an earlier release may have asked less of it, or there was no reference yet
+                    self._review_again(key, new[key])
+                self.records.append(record := self.stored[key])
+                self._asked[key] = new[key]
+                self.journal.add(record, self.folder.steps(record.number), new[key].candidate)
+                if key not in self._made and key not in self.set_aside:
                     self.progress.finished(record, resumed=True)
         return [self.stored[plan.key] for plan in plans]
 
-    def _execute_all(self, work: list[tuple[Plan, int]]) -> None:
+    def _free_numbers(self) -> Iterator[int]:
+        taken = {record.number for record in self.stored.values()}
+        return (number for number in itertools.count() if number not in taken)
+
+    def _review_again(self, key: str, plan: Plan) -> None:
+        before = self.stored[key]
+        self.stored[key] = record = self.review(plan, before)
+        if record is not before and key in self._made:
+            self.folder.save_trial(record)
+
+    def _execute_all(self, work: list[tuple[Plan, int]], go_on: GoOn | None) -> None:
         with ThreadPoolExecutor(self.jobs) as pool:
             try:
-                for future in as_completed([pool.submit(self._execute, *item) for item in work]):
+                for future in as_completed([pool.submit(self._execute, *item, go_on) for item in work]):
                     future.result()
             except BaseException as error:
                 if not isinstance(error, OutOfTime):  # the others meet the deadline themselves
                     self.supervisor.stopping.set()
                 raise
 
-    def _execute(self, plan: Plan, number: int) -> None:
-        began, folder = time.monotonic(), self.folder.trial_folder(number)
-        clear_job(folder)  # what an interrupted trial left
-        self.progress.started(number, plan)
+    def _execute(self, plan: Plan, number: int, go_on: GoOn | None) -> None:
+        folder, first_steps = self.folder.trial_folder(number), list[StepLog]()
+        trial: _Trial | None = self._start(plan, number)
+
+        def heard(news: News | None) -> None:
+            nonlocal trial
+            if trial is None:
+                return
+            if news is None:
+                self.progress.polled(trial.number, folder)
+            elif news.record is None:
+                self.narrator.heard(trial.number, news)
+            else:
+                first_steps.extend(entry for entry in read_steps(folder) if entry.step < plan.steps)
+                ended, trial = trial, None
+                record = self._end(ended, news.record, folder)
+                if not (record.stable and go_on and go_on(record)) or self.has(self.plans.longer(record.settings)):
+                    raise _NotWorthIt
+                trial = self._start(self.plans.longer(record.settings), next(self._free_numbers()))
+
+        replays = tuple(self.replays[digest] for digest in plan.replays)
+        then = self.plans.longer(plan.settings) if go_on and plan.ranks == 1 else None
+        job = Job(kind="trial", spec=self.spec, facts=self.facts, plan=plan, then=then, replays=replays)
         try:
-            record = self._train(plan, number)
+            with suppress(_NotWorthIt):
+                record = Execution(job, folder, self.supervisor, heard).run()
+                assert trial is not None
+                if trial.number != number:
+                    self._write_steps(trial.number, read_steps(folder))
+                ended, trial = trial, None
+                self._end(ended, record, folder)
+            self.reads.add(folder)
+            (folder / NEWS).unlink(missing_ok=True)
         finally:
-            self.progress.stopped(number)
-        update = {"number": number, "key": plan.key, "seconds": round(time.monotonic() - began, 3)}
+            if first_steps:
+                self._write_steps(number, first_steps)
+            if trial is not None:
+                self.narrator.stopped(trial.number)
+
+    def _start(self, plan: Plan, number: int) -> _Trial:
+        clear_job(self.folder.trial_folder(number))  # what an interrupted trial left
+        self.narrator.started(number, plan)
+        return _Trial(plan, number)
+
+    def _end(self, trial: _Trial, record: TrialRecord, job: Path) -> TrialRecord:
+        plan, seconds = trial.plan, round(time.monotonic() - trial.began, 3)
+        self.narrator.stopped(trial.number)
+        update = {"number": trial.number, "key": plan.key, "stage": plan.stage, "seconds": seconds}
         record = self.review(plan, record.model_copy(update=update))
-        self.reads.add(folder)
+        self.reads.add(job, still_running=True)
         self.folder.save_trial(record)
         self.stored[plan.key] = record
+        self._made.add(plan.key)
+        if plan.probe and record.cause is not None and record.cause.file:
+            self.narrator.found(record.cause)
         self.progress.finished(record, resumed=False)
+        return record
 
-    def _train(self, plan: Plan, number: int) -> TrialRecord:
-        """Several GPUs take two jobs: one process, which can replay and explain, and then the real ranks."""
-        if plan.ranks > (most := self.facts.machine.max_ranks):
-            message = f"{plan.ranks} GPUs were not tested: this machine runs at most {most} ranks"
-            advice = "run where there are as many, or on Slurm"
-            return plan.ended("untested", Finding(kind="untested", message=message, advice=advice))
-        alone = self._job(plan.model_copy(update={"ranks": 1}), number)
-        foreseen = alone.outcome == "rank-fault" and alone.samples_swept  # real ranks may add the rank and step
-        if plan.ranks == 1 or not (alone.stable or foreseen):
-            return alone
-        plain = {"settings": alone.settings, "probe": False, "sweep_seconds": 0.0, "replays": ()}
-        together = self._job(plan.model_copy(update=plain), number)
-        return alone.model_copy(
-            update={
-                **{name: getattr(together, name) for name in ("ranks", "steps", "samples_per_second", "waiting_share")},
-                "outcome": alone.outcome if together.stable else together.outcome,
-                "killed": alone.killed or together.killed,
-                "findings": (*together.findings, *alone.findings),
-                "steps_run": alone.steps_run + together.steps_run,
-            }
-        )
-
-    def _job(self, plan: Plan, number: int) -> TrialRecord:
-        replays = tuple(self.replays[digest] for digest in plan.replays)
-        job = Job(kind="trial", spec=self.spec, facts=self.facts, plan=plan, ranks=plan.ranks, replays=replays)
-        folder = self.folder.trial_folder(number)
-        earlier: list[TrialRecord] = []
-        while True:
-            reply = self.supervisor.run(job, folder, lambda: self.progress.polled(number, folder))
-            if reply.record is None:
-                raise AmptuneError(reply.error)
-            if not reply.again:
-                return _after(earlier, reply.record)
-            earlier.append(reply.record)
-            if len(earlier) > MAX_RESTARTS:
-                message = f"new precision faults still turned up after {MAX_RESTARTS} cures"
-                return _after(
-                    earlier,
-                    plan.ended("diverged", Finding(kind="overflow", message=message, advice="use bf16 or fp32")),
-                )
-            again = plan.model_copy(update={"settings": reply.record.settings})
-            job = job.model_copy(update={"plan": again, "attempt": job.attempt + 1})
-
-
-def _after(earlier: list[TrialRecord], last: TrialRecord) -> TrialRecord:
-    """One record for the runs of a script that had to be started again after each cure."""
-    if not earlier:
-        return last
-    cured = (finding for record in earlier for finding in record.findings if finding.cured_by)
-    return last.model_copy(
-        update={
-            "findings": (*last.findings, *cured) if last.cause else (*cured, *last.findings),
-            "added": tuple(region for record in (*earlier, last) for region in record.added),
-            "steps_run": sum(record.steps_run for record in (*earlier, last)),
-            "base_half_share": earlier[0].base_half_share or last.base_half_share,
-        }
-    )
+    def _write_steps(self, number: int, steps: Sequence[StepLog]) -> None:
+        write_text(self.folder.trial_folder(number) / STEPS, "".join(entry.model_dump_json() + "\n" for entry in steps))

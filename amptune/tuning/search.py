@@ -1,4 +1,4 @@
-"""The search: control, allowlist, trials, confirm. Deterministic given its trials' records."""
+"""The search, which asks only for the trials that can change its answer. Deterministic given their records."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,13 +11,12 @@ from amptune.launch.supervisor import OutOfTime
 from amptune.spec import Settings
 from amptune.study.plan import Plan
 from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
-from amptune.tuning import repair
+from amptune.tuning import fitting, repair
 from amptune.tuning.control import Control, run_control, too_fast
 from amptune.tuning.runner import OutOfTrials, Runner
 from amptune.tuning.space import same_but_rate
 from amptune.tuning.winner import choose
 
-CONFIRM_LENGTH = 3  # times a trial
 MARGIN_LENGTH = 4  # the edge of a short trial lies a little high, so a repair's margin is tried for longer
 MAX_CONFIRMS = 8
 LUCKY_CONFIRMS = 3  # after this many failures, proposals that merely got by near the edge wait their turn
@@ -31,27 +30,110 @@ class Search:
     def __init__(self, runner: Runner, judge_only: bool = False) -> None:
         self.runner, self.space, self.judge_only = runner, runner.space, judge_only
         self.start = self.space.layouts()[0]
+        self.timed = runner.facts.machine.backend == "cuda"  # so that speed, and not preference, picks the winner
+        self.ran_out: str | None = None
+        self.mapped = False
+        self._forget()
+
+    def _forget(self) -> None:
+        base, native = self.space.base, self.runner.facts.machine.native_bf16
+        own = [base.precision] * (native or not base.mode.needs_ampere)
+        self.unexamined = list(dict.fromkeys([*self.space.precisions, *own]))
+        self.anchors = [self.start]  # the settings that hold and learn, the nearest first
         self.control: Control | None = None
-        self.reference: TrialRecord | None = None  # the fp32 run that shows what can be learned
+        self.reference: TrialRecord | None = None  # the run that shows what can be learned
         self.allowlists: dict[str, tuple[Region, ...]] = {}  # of each precision that can be made to work
         self.rejected: list[TrialRecord] = []
         self.workload_fault: Finding | None = None
         self.winner: TrialRecord | None = None  # the candidate
         self.confirmations: list[TrialRecord] = []  # and its longer runs
         self.margin: TrialRecord | None = None
-        self.ran_out: str | None = None
 
-    def run(self) -> None:
-        self.runner.review = self._review
+    def run(self, answered: Callable[[], object] = lambda: None) -> None:
+        """`answered` is called once there is a winner, if the rest of the space is then still to be mapped."""
+        runner = self.runner
+        runner.review = self._review
         try:
-            anchors = self._control()
-            if anchors:
-                self._allowlists(anchors[0])
-                if self.workload_fault is None:
-                    self._trials(anchors)
-                    self._confirm_best()
+            if not self._answer_without_control():
+                runner.start_over()
+                self._forget()
+                self._answer_with_control()
+            if self.winner is not None and not self.mapped and self._has_map():
+                runner.expect(
+                    [self._plan(self.winner.settings.but(lr=0.5 * self.winner.settings.lr))] * runner.trials_left
+                )
+                answered()
+                self._map()
         except OutOfTime:
             self.ran_out = "minutes"
+        runner.finish()
+
+    def _answer_without_control(self) -> bool:
+        """A half run that agrees with its twins and plainly learns leaves nothing for an fp32 run to show."""
+        runner, plans = self.runner, self.runner.plans
+        if not self.space.precisions:
+            return False
+        settings = self.start.but(precision=self.space.precisions[0], fp32=self.space.base.fp32)
+        fitting.plan_to_fit(runner, settings)
+        if runner.has(plans.control(self.start)) and not runner.has(plans.allowlist(settings)):
+            return False  # the first release began with the control
+        alone = len(self.space.precisions) == len(self.space.layouts()) == 1
+        go_on = (lambda record: not (self.judge_only and record.added)) if alone or not self.timed else None
+        first = runner.run(plans.allowlist(settings), go_on)
+        if (
+            alone and first.outcome == "diverged" and not first.steps and not first.peak_lr
+        ):  # no rate is to blame for that
+            self._allowlists()
+            return True
+        if not self._speaks_for_itself(first):
+            return False
+        self.reference = first
+        self._allowlists()
+        if self.workload_fault is not None or (self.judge_only and first.added):
+            return True
+        if not self._cannot_be_beaten(self.leader()):
+            self._trials(propose=False)
+        if (candidate := self.leader()) is None or not self._speaks_for_itself(candidate) or self._confirm(candidate):
+            return False
+        self.winner = candidate
+        return True
+
+    def _speaks_for_itself(self, record: TrialRecord) -> bool:
+        """Half weights and repaired settings are held to fp32 term by term."""
+        differs = record.settings.mode.half_weights or self.space.repaired(record.settings)
+        return record.stable and not differs and self.runner.learning.is_plain(record)
+
+    def _answer_with_control(self) -> None:
+        self.runner.expect(fitting.plain_path(self.runner, self.start))
+        self.anchors = self._control()
+        while self.anchors and self.unexamined and self._undecided():
+            self._allowlists()
+            if self._undecided() and self._cannot_be_beaten(self.leader()):
+                self._confirm_best()
+            if self._undecided():
+                self._trials()
+                self._confirm_best()
+
+    def _undecided(self) -> bool:
+        return self.winner is None and self.workload_fault is None and self.ran_out != "confirmations"
+
+    def _cannot_be_beaten(self, record: TrialRecord | None) -> bool:
+        """Whether no trial of another layout or rate could take its place."""
+        if record is None or not _same(record.settings.but(precision=self.start.precision), self.start):
+            return False
+        return (
+            len(self.space.layouts()) == 1 if self.timed else record.settings.precision == next(iter(self.allowlists))
+        )
+
+    def _has_map(self) -> bool:
+        return self.runner.trials_left > 0 and (self.space.continuous or len(self.space.layouts()) > 1)
+
+    def _map(self) -> None:
+        """It can still overturn the winner, by showing that a lower rate diverges."""
+        self._trials()
+        if self.winner not in self.candidates():
+            self.winner = None
+            self._confirm_best()
 
     def tried(self) -> list[TrialRecord]:
         return self.runner.where(lambda plan: plan.candidate)
@@ -90,7 +172,7 @@ class Search:
         ]
 
     def _warmup_was_unfair(self, record: TrialRecord) -> bool:
-        return record is self.runner.records[0] and self.runner.plans.steps > self.runner.spec.budget.steps
+        return record in self.runner.where(lambda plan: 0 < plan.steps < self.runner.plans.steps)
 
     def _control(self) -> list[Settings]:
         """The settings that hold and learn in fp32, the nearest first."""
@@ -115,18 +197,24 @@ class Search:
             self.workload_fault = control.fault
         return sorted(anchors, key=self.space.distance)
 
-    def _allowlists(self, anchor: Settings) -> None:
-        """Examine each precision in full, on the nearest layout that runs at all."""
-        base = self.space.base
-        precisions = dict.fromkeys([*self.space.precisions, base.precision])
-        if not self.runner.facts.machine.native_bf16 and base.mode.needs_ampere:
-            del precisions[base.precision]
-        first = [self.runner.plans.allowlist(anchor.but(precision=p, fp32=base.fp32)) for p in precisions]
-        for wave in range(0, len(first), self.runner.jobs):
-            for record in self.runner.run_all(first[wave : wave + self.runner.jobs]):
-                self._settle(record, anchor)
-            if self.workload_fault is not None:
+    def _allowlists(self) -> None:
+        """Examine precisions in full until one can be made to work, each on the nearest layout that runs at all."""
+        runner, anchor, base, known = self.runner, self.anchors[0], self.space.base, len(self.allowlists)
+        plans = {p: runner.plans.allowlist(anchor.but(precision=p, fp32=base.fp32)) for p in self.unexamined}
+
+        def wanted_anyway(precision: str) -> bool:
+            return (
+                self.timed or runner.spec.budget.thorough or precision == base.precision or runner.has(plans[precision])
+            )
+
+        while self.workload_fault is None:
+            needed = self.unexamined[:1] if len(self.allowlists) == known else []
+            wave = list(dict.fromkeys([*needed, *filter(wanted_anyway, self.unexamined)]))[: runner.jobs]
+            if not wave:
                 return
+            self.unexamined = [precision for precision in self.unexamined if precision not in wave]
+            for record in runner.run_all([plans[precision] for precision in wave]):
+                self._settle(record, anchor)
 
     def _settle(self, record: TrialRecord, anchor: Settings) -> None:
         precision = record.settings.precision
@@ -160,15 +248,16 @@ class Search:
         ]
         return [anchor, *(s for s in others if not _same(s, anchor.but(precision=s.precision)))]
 
-    def _trials(self, anchors: list[Settings]) -> None:
+    def _trials(self, propose: bool = True) -> None:
         """The scaled variants of the base first; then Optuna maps the rest of the space."""
-        runner = self.runner
+        runner, anchors = self.runner, self.anchors
         variants = [*self._variants(anchors[0]), *anchors[1:2]]
         queued = (settings.but(precision=precision) for settings in variants for precision in self.allowlists)
         earlier = (r.settings for r in runner.stored.values() if self._plan(r.settings).key == r.key)
-        sources = [queued, iter(list(earlier))]
+        sources = [queued, iter(list(earlier) * propose)]
+        proposals = PROPOSALS_A_WAVE if propose and self.space.continuous else 0
         while runner.trials_left > 0:
-            fresh = itertools.islice(runner.journal.proposals(), PROPOSALS_A_WAVE if self.space.continuous else 0)
+            fresh = itertools.islice(runner.journal.proposals(), proposals)
             wave: list[Plan] = []
             for settings in itertools.chain(*sources, fresh):
                 tried = [record.settings for record in self.tried()]
@@ -178,8 +267,9 @@ class Search:
                 if len(wave) == min(runner.jobs, runner.trials_left):
                     break
             if not wave:
-                return
+                break
             runner.run_all(wave)
+        self.mapped = propose
 
     def _plan(self, settings: Settings) -> Plan:
         return self.runner.plans.search(settings.but(fp32=self.allowlists.get(settings.precision, ())))
@@ -223,25 +313,33 @@ class Search:
         self.ran_out = "confirmations" if self.leader() else self.ran_out
 
     def _confirm(self, candidate: TrialRecord) -> TrialRecord | None:
-        """Fresh seeds, a longer run, and twice the rate. Returns the trial that failed, if one did."""
+        """A longer run, another seed, and for a repair twice the rate. Returns the trial that failed, if one did."""
         runner, settings, seed = self.runner, candidate.settings, self.runner.spec.seed
         plans, repaired = runner.plans, self.space.repaired(settings)
         self.confirmations, self.margin = [], None
+        third_seed = partial(plans.confirm, seed=seed + 2)
+        # A repair was picked for passing on the first seed, so that seed proves little.
+        wanted: list[Callable[[Settings], Plan]] = [plans.afresh, third_seed]
+        if not repaired and not runner.has(plans.afresh(settings)):  # as a study of the first release has
+            wanted = [plans.longer, plans.second_look, *[third_seed] * (settings != self.space.base)]
+        wanted = wanted if candidate.probed else [plans.allowlist, *wanted]  # it must meet its twins first
+        runner.expect([plan(settings) for plan in wanted])
         if repaired:
             steps = MARGIN_LENGTH * plans.steps
             self.margin = runner.run(plans.margin(self.space.bolder(settings), seed=seed + 3, steps=steps, cure=False))
             if self._too_bold(self.margin):
                 return self.margin
-        longer = partial(plans.confirm, seed=seed + 1, steps=CONFIRM_LENGTH * plans.steps, probe=True)
-        wanted: list[Callable[[Settings], Plan]] = [longer, partial(plans.confirm, seed=seed + 2)]
-        for plan in wanted if candidate.probed else [plans.allowlist, *wanted]:  # it must meet its twins first
+        for plan in wanted:
             self.confirmations.append(record := runner.run(plan(settings)))
             if not record.stable:
                 return record
+            if record.added and plan == plans.second_look:  # no long run has had this region yet
+                wanted.append(plans.afresh)
             settings = record.settings
-        if not repaired and not self.judge_only:
+        margin = plans.margin(self.space.bolder(settings).but(precision="fp32", fp32=()))
+        if not repaired and not self.judge_only and (runner.spec.budget.thorough or runner.has(margin)):
             with suppress(OutOfTime):  # only a warning hangs on it, and the result says that it is missing
-                self.margin = runner.run(plans.margin(self.space.bolder(settings).but(precision="fp32", fp32=())))
+                self.margin = runner.run(margin)
         return None
 
     def _too_bold(self, record: TrialRecord) -> bool:

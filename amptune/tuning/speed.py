@@ -9,7 +9,7 @@ def with_region_cost(runner: Runner, result: Result) -> Result:
     config = result.config
     if result.backend != "cuda" or result.status != "stable" or config is None or not config.fp32:
         return result
-    runner.progress.say("timing a step with and without its fp32 regions")
+    runner.narrator.now("timing a step with and without its fp32 regions")
     job = Job(kind="time", spec=runner.spec, facts=runner.facts, timed=(config, config.but(fp32=())))
     reply = runner.supervisor.run(job, runner.folder.path / "jobs" / "time")
     if why := reply.error or next((speed for speed in reply.speeds if isinstance(speed, str)), None):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from amptune.study.records import TrialRecord
+from amptune.study.records import Facts, TrialRecord
 from amptune.tuning.search import Search
 
 
@@ -13,11 +13,21 @@ def untested(search: Search, evidence: list[TrialRecord]) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*_about_machine(search), *about_winner, *skipped, *search.runner.facts.untested)))
 
 
+def about_backend(facts: Facts) -> Iterator[str]:
+    if facts.machine.backend == "emulated":
+        yield "GPU speed, GPU memory and CUDA-only kernels: CUDA's autocast was emulated on the CPU"
+
+
 def _about_machine(search: Search) -> Iterator[str]:
     machine, space = search.runner.facts.machine, search.space
     yield "final accuracy, and faults that come later than the longest trial (amptune.Guard catches those)"
-    if machine.backend == "emulated":
-        yield "GPU speed, GPU memory and CUDA-only kernels: CUDA's autocast was emulated on the CPU"
+    yield from about_backend(search.runner.facts)
+    if (steps := search.runner.plans.steps) < (wanted := search.runner.spec.budget.steps):
+        yield f"trials of {wanted} steps: they were cut to {steps}, to fit budget.minutes"
+    if search.winner and search.ran_out == "minutes":
+        yield "the rest of the space: its map did not fit in budget.minutes"
+    if search.winner and search.unexamined:
+        yield f"{' and '.join(search.unexamined)}, since an earlier precision holds; --thorough examines them all"
     for count in sorted(g for g in space.axes.gpus or [space.base.gpus] if g > machine.max_ranks):
         yield f"{count} GPUs: more than the {machine.max_ranks} that can run here"
     for name in space.axes.precision or [space.base.precision]:
@@ -39,8 +49,13 @@ def _about_winner(search: Search, evidence: list[TrialRecord]) -> Iterator[str]:
     if not search.judge_only and not (
         search.margin and search.margin.outcome in ("stable", "diverged", "not-learning")
     ):
-        why = f"ended in {search.margin.outcome}" if search.margin else "did not fit in budget.minutes"
-        yield f"twice the learning rate: its trial {why}"
+        why = (
+            f"its trial ended in {search.margin.outcome}"
+            if search.margin
+            else "its trial did not fit in budget.minutes"
+        )
+        asked_for = search.margin or search.runner.spec.budget.thorough
+        yield f"twice the learning rate: {why if asked_for else '--thorough tries it'}"
     if opposed := learning.opposed():
         yield f"whether {' and '.join(sorted(opposed))} improve: training pushes against them, as in a GAN"
     longest = max(evidence, key=lambda record: record.steps)

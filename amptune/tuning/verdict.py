@@ -4,13 +4,12 @@ from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
 from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord
 from amptune.tuning.learning import DOUBTFUL
-from amptune.tuning.runner import Runner
 from amptune.tuning.search import Search
 from amptune.tuning.space import same_but_rate
 from amptune.tuning.untested import untested
 
 SLOW_LOADER = 0.25  # of a step's time, spent waiting for data
-_UNDECIDED = ("hang", "crash", "out-of-memory")  # of a control: no fp32 reference, and no verdict
+UNDECIDED = ("hang", "crash", "out-of-memory")  # of a control: no fp32 reference, and no verdict
 _WIDEN = {
     "divergence": "lower space.lr.low, or let loss weights or clipping change",
     "not-learning": "widen space.lr",
@@ -35,7 +34,7 @@ def conclude(search: Search, seconds: float) -> Result:
     final = evidence[-1] if evidence else search.leader() if search.ran_out or search.judge_only else None
     findings = _findings(search, final)
     config = final.settings if final else None
-    status = _status(search, final)
+    status = _status(search, final, findings)
     if search.judge_only:
         config = base
     shown = next(iter(search.examined()), None) if search.judge_only else None
@@ -51,7 +50,7 @@ def conclude(search: Search, seconds: float) -> Result:
         backend=runner.facts.machine.backend,
         config=config,
         half_share=share or 0.0,
-        steps_run=runner.facts.steps_run + sum(record.steps_run for record in runner.records),
+        steps_run=runner.steps_run,
         findings=tuple(findings),
         summary=_summary(search, status, config, findings),
         base=base,
@@ -69,41 +68,15 @@ def conclude(search: Search, seconds: float) -> Result:
     )
 
 
-def conclude_replay(runner: Runner, record: TrialRecord, seconds: float) -> Result:
-    """The verdict on one step that the guard saved."""
-    status: Status = "stable" if record.stable and not record.added else "unstable"
-    summary = "the saved step fails: see the findings"
-    if record.outcome in (*_UNDECIDED, "untested"):
-        status, summary = "inconclusive", "the saved step could not be replayed"
-    elif status == "stable":
-        summary = "with these settings the saved step agrees with its fp32 twin"
-    elif record.stable:
-        summary = "a precision fault: `amptune search` with the same --replay adds its region to the allowlist"
-    facts = runner.facts
-    return Result(
-        name=runner.spec.name,
-        status=status,
-        backend=facts.machine.backend,
-        config=facts.base,
-        half_share=record.base_half_share or 0.0,
-        steps_run=facts.steps_run + record.steps_run,
-        findings=record.findings,
-        summary=summary,
-        base=facts.base,
-        untested=("anything but this one step", *record.untested),
-        machine=facts.machine,
-        seconds=round(seconds, 1),
-    )
-
-
-def _status(search: Search, final: TrialRecord | None) -> Status:
-    if search.judge_only and final is not None and final.settings.fp32 != search.space.base.fp32:
+def _status(search: Search, final: TrialRecord | None, findings: list[Finding]) -> Status:
+    cured = (final.settings.fp32 != search.space.base.fp32) if final else any(f.cured_by for f in findings)
+    if search.judge_only and cured:
         return "unstable"
     if search.winner is not None:
         return "stable"
     if search.workload_fault is not None:
         return "unstable"
-    no_reference = search.reference is None and search.control and search.control.record.outcome in _UNDECIDED
+    no_reference = search.reference is None and search.control and search.control.record.outcome in UNDECIDED
     compared = search.runner.where(lambda plan: plan.probe)
     untestable = any(record.outcome == "untested" for record in compared) or not search.space.precisions
     return "inconclusive" if search.ran_out or no_reference or untestable else "unstable"
@@ -129,6 +102,10 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
             found += record.findings
         elif record in margins and not final and record.cause:
             found.append(record.cause)
+    if search.winner is None:
+        found += search.runner.folder.unfinished_findings() if search.ran_out == "minutes" else []
+        first_looks = (search.runner.stored[key] for key in search.runner.set_aside)
+        found += [f for record in first_looks for f in record.findings if f.cured_by and f.step == 0]
     margin = search.margin
     if search.winner and margin and margin.outcome in ("diverged", "crash"):
         message = (
@@ -151,10 +128,7 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
         found.append(Finding(kind="slow-loader", severity="warning", message=message, advice=advice))
     distinct: dict[object, Finding] = {}
     for finding in sorted(found, key=lambda finding: finding.severity):
-        rate = finding.kind in ("divergence", "not-learning")
-        distinct.setdefault(
-            finding.kind if rate else (finding.kind, finding.precision, finding.file, finding.line), finding
-        )
+        distinct.setdefault(finding.identity, finding)
     return list(distinct.values())
 
 
@@ -202,8 +176,7 @@ def _summary(search: Search, status: Status, config: Settings | None, findings: 
     faults = [finding for finding in findings if finding.severity == "fault"]
     uncured = next((finding for finding in reversed(faults) if finding.cured_by is None), None)
     if search.judge_only and faults:
-        cure = "`amptune search` writes the cure" if uncured is None else "see the findings"
-        return f"does not train as it should in {search.space.base.precision}: {cure}"
+        return as_it_is(search.space.base, faults)
     if uncured is None:
         return "no config both held and learned with a margin: widen space.lr"
     reference = "no fp32 reference could be had" if status == "inconclusive" and not search.reference else ""
@@ -213,6 +186,11 @@ def _summary(search: Search, status: Status, config: Settings | None, findings: 
     if uncured.kind == "not-learning" and not (search.control and search.control.fault):
         widen = uncured.advice  # the base rate learns in fp32
     return f"{reference or 'nothing in the space is stable'} ({uncured.kind}): {widen}"
+
+
+def as_it_is(base: Settings, faults: list[Finding]) -> str:
+    cure = "`amptune search` writes the cure" if all(fault.cured_by for fault in faults) else "see the findings"
+    return f"does not train as it should in {base.precision}: {cure}"
 
 
 def _changes(search: Search, config: Settings) -> tuple[str, ...]:

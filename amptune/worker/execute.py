@@ -22,9 +22,10 @@ from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError
 from amptune.runtime.compat import is_out_of_memory
 from amptune.study import folder as study_folder
-from amptune.study.records import Check, Finding, StepLog, TrialRecord
+from amptune.study.records import Check, Finding, TrialRecord
 from amptune.trial import ranks
-from amptune.trial.run import Reporter, Trial
+from amptune.trial.reporter import Reporter
+from amptune.trial.run import Trial
 from amptune.worker import jobs
 from amptune.worker.building import build_task
 from amptune.worker.device_failure import reply_after
@@ -34,6 +35,7 @@ from amptune.worker.reading import Watch
 from amptune.worker.script.jobs import carry_out
 from amptune.worker.taking_over import recognise, take_over
 from amptune.worker.timing import time_passes
+from amptune.worker.trials import reporter_in, run_trial
 from amptune.worker.verification import verify
 from amptune.workloads.protocol import Workload, open_workload
 from amptune.workloads.script.session import Surroundings
@@ -117,7 +119,7 @@ def _dispatch(
     if job.kind == "recognise":
         return recognise(job, around)
     if is_script:
-        return carry_out(job, around, _reporter(folder, rank) if job.kind == "trial" else Reporter())
+        return carry_out(job, around, reporter_in(folder, rank) if job.kind == "trial" else Reporter())
     taken = take_over(job, around) if job.spec.workload.command else None
     workload = open_workload(job.spec.workload, backend.device, taken)
     if job.kind == "read":
@@ -145,30 +147,7 @@ def _trial(
     assert job.plan and job.facts
     live = build_task(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank, job.plan.true_fp32)
     steps_saved = [guard_file.load_step(Path(file), live) for file in job.replays]
-    return Trial(live, job.plan, job.facts.hard, _reporter(folder, rank)).run(steps_saved)
-
-
-def _reporter(folder: Path, rank: int) -> Reporter:
-    if rank:
-        return Reporter()
-    steps = (folder / study_folder.STEPS).open("w", buffering=1)
-
-    def log(entry: StepLog) -> None:
-        try:
-            steps.write(entry.model_dump_json() + "\n")
-        except OSError as error:
-            raise AmptuneError(f"cannot write {steps.name}: {error.strerror}") from error
-
-    def restart() -> None:
-        steps.seek(0)
-        steps.truncate()
-
-    def provisional(record: TrialRecord | None) -> None:
-        (folder / jobs.PROVISIONAL).unlink(missing_ok=True)
-        if record is not None:
-            study_folder.save(folder / jobs.PROVISIONAL, record)
-
-    return Reporter(log, restart, provisional)
+    return run_trial(Trial(live, job.plan, job.facts.hard, reporter_in(folder, rank)), job, saved=steps_saved)
 
 
 def _reply_to(error: BaseException, job: Job, printed: str) -> Reply:

@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -38,7 +38,8 @@ from amptune.workloads.steps.live_task import LiveTask
 from amptune.workloads.task import Task
 
 BATCHES_TRIED = 4  # an exception on all of them is a mistake in the code, not a bad sample
-SCAN_SHARE = 0.2  # of budget.minutes, at most
+# An optimizer's step takes about as long as so many copies of the weights.
+COPIES_A_STEP = {"adaptive": 8, "plain": 3}
 MAX_CPU_RANKS = 8
 UNKNOWN_TERMS = "whether each key of loss_weights names a loss term: a step in fp32 ran out of memory"
 
@@ -63,7 +64,10 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
     began, spec = time.monotonic(), job.spec
     base = workload.complete(spec.base)
     _check_space(workload, spec, base)
-    live, terms, untested = _first_steps(workload, base, spec.seed, backend, heartbeat)
+    # Some terms come and go with the data, which matters only where they are named.
+    names_terms = base.loss_weights or spec.space.loss_weights or not job.scan
+    first = _FirstSteps(spec.seed, BATCHES_TRIED if names_terms else 2)
+    live, terms, untested = _first_steps(workload, base, first, backend, heartbeat)
     with about("base", "fp32"):
         regions.apply(live.model, base.fp32)
     for section, patterns in (("base", base.loss_weights), ("space", spec.space.loss_weights)):
@@ -87,6 +91,8 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
         adaptive=adaptive,
         sources={**own, "the config with all that it inherits": workload.fingerprint()},
         seconds=seconds,
+        start_seconds=seconds - sum(first.seconds),
+        step_seconds=min(first.seconds, default=0.0) + _update_seconds(live, adaptive),
         steps_run=live.passes,
         own_halves=live.backend.own_halves or live.has_half_state,
         true_twins=live.backend.widens,
@@ -98,8 +104,7 @@ def inspect_workload(workload: Workload, job: Job, backend: Backend, heartbeat: 
 def scan_for(job: Job, task: Task, heartbeat: Callable[[], None]) -> Scan:
     if not job.scan:
         return Scan(0, ())
-    budget = job.spec.budget
-    limit = min(budget.scan_seconds, SCAN_SHARE * 60 * (budget.minutes or math.inf))
+    limit = job.spec.budget.data_seconds()
     return scan(task, math.inf if job.rescan else limit, job.spec.seed, heartbeat, job.rescan or None)
 
 
@@ -122,14 +127,30 @@ def _check_space(workload: Workload, spec: Spec, base: Settings) -> None:
         raise SpecMistake(("space", "gpus" if spec.space.gpus else "batch_size"), problem)
 
 
+def _update_seconds(live: LiveTask, adaptive: bool) -> float:
+    """Estimated, since a real step would need the memory for the optimizer's state."""
+    began = time.perf_counter()
+    for parameter in (p for p in live.parameters.values() if p.requires_grad):
+        parameter.detach().clone()
+    live.backend.synchronize()
+    return (time.perf_counter() - began) * COPIES_A_STEP["adaptive" if adaptive else "plain"]
+
+
+@dataclass
+class _FirstSteps:
+    seed: int
+    count: int
+    seconds: list[float] = field(default_factory=list)  # that each took
+
+
 def _first_steps(
-    workload: Workload, base: Settings, seed: int, backend: Backend, heartbeat: Callable[[], None]
+    workload: Workload, base: Settings, first: _FirstSteps, backend: Backend, heartbeat: Callable[[], None]
 ) -> tuple[LiveTask, dict[str, float], list[str]]:
     """The task, its loss terms, and what cannot be tested. Some kernels, such as FlashAttention's, refuse fp32."""
-    settings = base.but(precision="fp32", fp32=())
+    settings, seed = base.but(precision="fp32", fp32=()), first.seed
     live = build_task(workload, settings, seed, backend, heartbeat, true_fp32=True)
     try:
-        return live, _loss_terms(live, seed), []
+        return live, _loss_terms(live, first), []
     except AmptuneError:
         raise
     except Exception as error:
@@ -141,30 +162,31 @@ def _first_steps(
             workload, settings, seed, replace(backend, widens=False, own_halves=True), heartbeat, true_fp32=True
         )
         try:
-            return live, _loss_terms(live, seed), [note]
+            return live, _loss_terms(live, first), [note]
         except Exception:
             raise error from error.__cause__  # it fails either way, so its half types are not the cause
 
 
-def _loss_terms(live: LiveTask, seed: int) -> dict[str, float]:
+def _loss_terms(live: LiveTask, first: _FirstSteps) -> dict[str, float]:
     """Each term, with a value that it took. There are none if fp32 runs out of memory."""
-    if (terms := _take_steps(live, seed)) or not live.can_make_room:
+    if (terms := _take_steps(live, first)) or not live.can_make_room:
         return terms
     live.make_room()
     try:
-        return _take_steps(live, seed)
+        return _take_steps(live, first)
     except Exception as error:
         if refuses_hooks(error):
             return {}
         raise
 
 
-def _take_steps(live: LiveTask, seed: int) -> dict[str, float]:
-    enough = live.passes + BATCHES_TRIED
+def _take_steps(live: LiveTask, first: _FirstSteps) -> dict[str, float]:
+    enough = live.passes + first.count
     terms: dict[str, float] = {}
     errors = []
-    batch_ids = batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, seed)
+    batch_ids = batches.random_batches(len(live.task.dataset), live.settings.batch_per_gpu, first.seed)
     for batch_id in itertools.islice(batch_ids, 4 * BATCHES_TRIED):
+        began = time.perf_counter()
         try:
             batch = live.load(batch_id)
             live.zero_grad()
@@ -184,6 +206,7 @@ def _take_steps(live: LiveTask, seed: int) -> dict[str, float]:
             errors.append(error)
             continue
         terms.update({name: term.item() for name, term in losses.items()})
+        first.seconds.append(time.perf_counter() - began)
         if live.passes >= enough:
             break
     if not terms:

@@ -21,6 +21,7 @@ class Job(Record):
     spec: Spec
     facts: Facts | None = None
     plan: Plan | None = None
+    then: Plan | None = None  # a longer trial that goes on from this one, if that is stable
     winner: Settings | None = None
     study: str | None = None
     replays: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
-"""Two real T5 checkpoints, fine-tuned on made-up arithmetic questions."""
+"""Real checkpoints, fine-tuned on made-up arithmetic questions."""
 
 import torch
-from transformers import AutoTokenizer, T5ForConditionalGeneration
+from transformers import AutoModelForCausalLM, AutoTokenizer, T5ForConditionalGeneration
 
 import amptune
 
@@ -12,15 +12,18 @@ def losses(model, batch):
     return {"loss": model(**batch, use_cache=False).loss}
 
 
-def _task(name):
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    pairs = [
+def _pairs():
+    return [
         (
             f"question: I have {n} {THINGS[n % 4]} and find {n % 5 + 2} more. How many now?",
             f"{n + n % 5 + 2} {THINGS[n % 4]}",
         )
         for n in range(3, 19)
     ]
+
+
+def _task(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
 
     def collate(samples):
         questions, answers = zip(*samples)
@@ -30,7 +33,7 @@ def _task(name):
 
     return amptune.Task(
         model=T5ForConditionalGeneration.from_pretrained(name),
-        dataset=pairs,
+        dataset=_pairs(),
         losses=losses,
         optimizer=lambda parameters, lr: torch.optim.AdamW(parameters, lr),
         collate=collate,
@@ -43,3 +46,14 @@ def flan_t5_small():
 
 def t5_small():
     return _task("google-t5/t5-small")
+
+
+def distilgpt2():
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+
+    def collate(samples):
+        inputs = tokenizer([" ".join(pair) for pair in samples], padding=True, return_tensors="pt")
+        return {**inputs, "labels": inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)}
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    return amptune.Task(model, _pairs(), losses, torch.optim.AdamW, collate=collate)

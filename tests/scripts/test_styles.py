@@ -21,6 +21,17 @@ STYLES = {
         part,
         before="model.forward = torch.autocast('cuda')(model.forward)",
     ),
+    "a dataset that mixes in the sample before": lambda part: usual(
+        part=part,
+        before="""
+        class Mixing(TensorDataset):
+            last = 0
+            def __getitem__(self, index):
+                other, self.last = self.last, index
+                return 0.7 * X[index] + 0.3 * X[other], 0.7 * Y[index] + 0.3 * Y[other]
+        loader = DataLoader(Mixing(X, Y), 16, shuffle=True)
+        """,
+    ),
     "no autocast": lambda part: usual(PLAIN_STEP, part),
     "accumulation, clipping, an average and a validation": lambda part: usual(
         """

@@ -24,7 +24,8 @@ from amptune.trial import explain, footprint, health
 from amptune.trial.explain import Verdict
 from amptune.trial.health import BadStep, FixedBatches
 from amptune.trial.ranks import RankFault
-from amptune.trial.run import FIXED_BATCHES, ORDINARY_PROBES, SKIPS_PROBED, Reporter, Trial
+from amptune.trial.reporter import Reporter
+from amptune.trial.run import FIXED_BATCHES, ORDINARY_PROBES, SKIPS_PROBED, Trial
 from amptune.trial.script import mistakes
 from amptune.trial.script.loop import KEPT_MOMENTS, LoopMistake, ScriptLoop
 from amptune.trial.training import Training
@@ -54,7 +55,8 @@ class ScriptTrial(Trial):
         self.script, self.has_dataset = facts.script, facts.script.indexable
         self.usual: list[Moment] = []  # the steps that probes replay
         super().__init__(live, plan, facts.hard, reporter)
-        self.own = ScriptLoop(live, facts.script, first, plan.steps, self.reporter.step, plan.measure)
+        self.own = ScriptLoop(live, facts.script, first, plan.begins_as or plan.steps, self.reporter.step, plan.measure)
+        self.own.last = plan.steps
         self.own.before_update = self._note_unmoved
         self.untested["warm-up"] = None
         self._unmoved: dict[str, tuple[int, int]] = {}
@@ -63,14 +65,18 @@ class ScriptTrial(Trial):
 
     @property
     def wants_another_run(self) -> bool:
-        return bool(self.cure.regions) and not self.cure.incurable and bool(self.plan.steps)
+        more_to_do = self.plan.steps or not (self.plan.seen_before or self.untrained)
+        return bool(self.cure.regions and not self.cure.incurable and more_to_do)
+
+    def _passes(self) -> int:
+        return self.live.passes + self.own.number
 
     def _run(self, saved: Sequence[ModelStep]) -> Verdict | None:
         """May be called again, after running out of memory."""
         self.loop, plan = self.own, self.plan
         if plan.ranks > 1:
             return self._walk_sampler() or self._train_until(plan.steps)
-        if verdict := self._train_until(KEPT_MOMENTS, by_moments=True) or self._first_look():
+        if self._paused is None and (verdict := self._train_until(KEPT_MOMENTS, by_moments=True) or self._first_look()):
             return verdict
         if self.cure.regions or not plan.steps:
             return None
@@ -161,13 +167,7 @@ class ScriptTrial(Trial):
             if finding := self._loop_mistake(first[:ORDINARY_PROBES]):
                 return Verdict("diverged", finding)
         from_the_guard = (load_step(file, self.live) for file in self.guard_files)  # they need the script's own batches
-        if verdict := next(filter(None, map(self._replay, from_the_guard)), None):
-            return verdict
-        if plan.probe and plan.steps and not plan.seen_before:
-            if verdict := self._probe(first):
-                return verdict
-            self.untrained[self.cure.regions] = self.compared
-        return None
+        return next(filter(None, map(self._replay, from_the_guard)), None) or self._probe_untrained(first)
 
     def _loop_mistake(self, steps: Sequence[TaskStep]) -> Finding | None:
         if self.live.follower.own_scaler is not None:

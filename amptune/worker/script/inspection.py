@@ -31,6 +31,7 @@ def inspect_script(job: Job, around: Surroundings) -> Reply:
     began, spec, script = time.monotonic(), job.spec, job.script
     unknown = Settings(precision="fp32", lr=1.0, batch_size=script.ranks, gpus=script.ranks)
     live, first = at_first_step(job, around, script, unknown, spec.seed, True, base_values(job))
+    start_seconds = time.monotonic() - began
     loop = ScriptLoop(live, script, first, KEPT_MOMENTS, lambda entry: None, False)
     while not loop.finished and ((bad := loop.advance()) is None or bad.kind == "skip"):
         pass
@@ -82,6 +83,8 @@ def inspect_script(job: Job, around: Surroundings) -> Reply:
         adaptive=any({"betas", "eps", "alpha"} & optimizer.defaults.keys() for optimizer in optimizers),
         sources=imported()[0],
         seconds=seconds,
+        start_seconds=start_seconds,
+        step_seconds=min((whole for whole, _ in loop.pace.steps), default=0.0),
         steps_run=live.passes + loop.number,
         own_halves=widened or live.has_half_state or MODES[script.precision].half_weights,
         untested=tuple(filter(None, [doubt, no_data * (not indexable), guess * guessed])),

@@ -13,7 +13,7 @@ from amptune.spec import Settings, command
 from amptune.study.plan import Plan
 from amptune.study.records import Check, StepLog
 from amptune.trial.explain import raised
-from amptune.trial.run import Reporter
+from amptune.trial.reporter import Reporter
 from amptune.trial.script.loop import ScriptLoop
 from amptune.trial.script.run import ScriptTrial
 from amptune.worker.jobs import Job, Reply
@@ -21,6 +21,7 @@ from amptune.worker.script.inspection import inspect_script
 from amptune.worker.script.reading import read_script
 from amptune.worker.script.starting import at_first_step, values_of
 from amptune.worker.timing import TIMED_STEPS
+from amptune.worker.trials import run_trial
 from amptune.workloads.script.session import Surroundings
 
 
@@ -42,8 +43,7 @@ def _trial(job: Job, plan: Plan, around: Surroundings, reporter: Reporter) -> Re
     assert job.facts and job.facts.script
     live, first = at_first_step(job, around, job.facts.script, plan.settings, plan.seed, plan.true_fp32)
     trial = ScriptTrial(live, plan, job.facts, first, reporter, [Path(file) for file in job.replays])
-    record = trial.run()
-    record = record.model_copy(update={"steps_run": record.steps_run + record.steps})
+    record = run_trial(trial, job, lambda: not trial.wants_another_run)
     # A reference need not be fast, so it may keep its activations on the host.
     cramped = record.outcome == "out-of-memory" and plan.true_fp32 and not job.attempt and not live.backend.emulated
     return Reply(record=record, again=cramped or (record.stable and trial.wants_another_run))

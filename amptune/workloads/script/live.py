@@ -25,6 +25,8 @@ from amptune.workloads.steps.batches import BatchId
 from amptune.workloads.steps.live_task import LiveTask, TaskStep
 from amptune.workloads.task import Task
 
+KEPT_BATCHES = 16
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -49,6 +51,7 @@ class LiveScript(LiveTask):
         self.heartbeat, self.optimizers = session.process.heartbeat, optimizers
         self.base: Moment | None = None  # the step that other samples are put into
         self.pool: Pool | None = None
+        self._loaded: dict[BatchId, Any] = {}  # a replay gets a copy
         model = session.process.in_script(self.follower.start)
         LiveModel.__init__(self, model, lambda model, batch: {}, mode, session.backend)
         self.task = Task(model, range(1), self.losses, torch.optim.SGD, evaluate=False)
@@ -89,7 +92,18 @@ class LiveScript(LiveTask):
         parts = (
             BatchId(batch_id.samples[at : at + size], batch_id.seed) for at in range(0, len(batch_id.samples), size)
         )
-        return Loaded(moment, [batches.load(self.task, part) for part in parts])
+        return Loaded(moment, list(map(self._load_once, parts)))
+
+    def _load_once(self, batch_id: BatchId) -> Any:
+        """A dataset may give other samples the second time, as one does that mixes in those it loaded last.
+
+        The first batches are the probes' and the fixed ones, which are needed to the end.
+        """
+        if batch_id not in self._loaded:
+            if len(self._loaded) >= KEPT_BATCHES:
+                self._loaded.popitem()
+            self._loaded[batch_id] = batches.load(self.task, batch_id)
+        return self._loaded[batch_id]
 
     def forward(self, batch: Any, mode: Mode, training: bool = True) -> Terms:
         return self.run_again(batch, mode, until="losses").terms

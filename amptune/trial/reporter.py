@@ -1,0 +1,19 @@
+"""How a trial tells of its progress."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from amptune.study.records import News, StepLog, TrialRecord
+
+
+@dataclass
+class Reporter:
+    """`provisional` is the verdict if the process dies from here on."""
+
+    step: Callable[[StepLog], None] = lambda entry: None
+    restart: Callable[[], object] = lambda: None
+    provisional: Callable[[TrialRecord | None], None] = lambda record: None
+    tell: Callable[[News], None] = lambda news: None
+
+    def doing(self, what: str) -> None:
+        self.tell(News(doing=what))

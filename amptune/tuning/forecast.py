@@ -1,0 +1,60 @@
+"""How long trials will take. docs/benchmarks.md holds these estimates against the true time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from amptune.spec.model import Budget
+from amptune.study.plan import Plan
+from amptune.study.records import Facts
+
+# Each as a multiple of a plain fp32 step.
+EMULATED_STEP = 1.35
+PAIR = 2.6  # a traced half step, and its twin
+FIXED_LOSSES = 3.0
+MEASURING = 3.0
+EVALUATION = 1.0  # a pair, with no backward pass
+
+ORDINARY_BATCHES = 4
+MOST_HARD_BATCHES = 6
+
+
+@dataclass
+class Forecast:
+    facts: Facts
+    budget: Budget
+    step_seconds: float | None = None  # as a trial has measured them
+
+    def whole(self, plans: Iterable[Plan]) -> float:
+        """Of trials that run one after the other. One that can go on from the one before does so."""
+        total, before = 0.0, None
+        for plan in plans:
+            goes_on = before is not None and plan.begins_as == before.steps and plan.ranks == 1
+            total += self.rest(plan, plan.begins_as or 0) if goes_on else self.opening(plan) + self.rest(plan, 0)
+            before = plan
+        return total
+
+    def opening(self, plan: Plan) -> float:
+        """Before its first training step."""
+        work = MEASURING * plan.measure + PAIR * self._batches() * (plan.probe and not plan.seen_before)
+        return self.facts.start_seconds + work * self.facts.step_seconds
+
+    def rest(self, plan: Plan, step: int) -> float:
+        """From this step of its training to its end."""
+        if not plan.steps:
+            return 0.0
+        unit, emulated = self.facts.step_seconds, self.facts.machine.backend == "emulated"
+        each = self.step_seconds or unit * (EMULATED_STEP if emulated else 1.0)
+        training = max(plan.steps - step, 0) * each * (plan.settings.gpus + plan.ranks * (plan.ranks > 1))
+        batches = self.facts.dataset_size / plan.settings.batch_per_gpu
+        sweep = min(plan.sweep_seconds, self.budget.data_seconds(), batches * each)
+        return training + sweep + unit * (FIXED_LOSSES + (PAIR + EVALUATION) * self._batches() * plan.probe)
+
+    def _batches(self) -> int:
+        crowds = sum(group.crowd for group in self.facts.hard)
+        return ORDINARY_BATCHES + min(crowds + (len(self.facts.hard) - crowds + 1) // 2, MOST_HARD_BATCHES)
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(float(f'{seconds:.2g}'), 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
