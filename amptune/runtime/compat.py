@@ -18,6 +18,7 @@ HALF = (torch.float16, torch.bfloat16)
 _BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
 SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # the class that has the methods
 _is_compiling: Any = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+REDUCES_HALVES = torch.__version__ >= "2.10"  # the oldest whose CPU minimum and maximum of halves are known to be fast
 _DYNAMO_TRACES_REGIONS = torch.__version__ >= "2.10"  # the oldest on which this is tested
 
 

@@ -6,6 +6,8 @@ import json
 from amptune.spec import Settings
 from amptune.study.records import Finding, Outcome, Record, Stage, TrialRecord
 
+ORDINARY_PROBES = 4  # batches that are compared with their twins, besides the hard ones
+BRIEF_PROBES = 2
 WARMUP_SHARE = 0.4  # of a trial, at most, goes on the warm-up; the rest is spent at the peak rate
 
 
@@ -23,6 +25,7 @@ class Plan(Record):
     ranks: int = 1
     begins_as: int | None = None  # it starts just as a trial of so many steps does, so it can go on from one
     probe: bool = False  # compare ordinary and hard batches with their twins, before and after training
+    brief: bool = False  # only two ordinary ones
     cure: bool = True  # add regions for the precision faults that turn up
     sweep_seconds: float = 0.0
     memory_gb: float | None = None

@@ -21,7 +21,7 @@ from amptune.diagnosis.twin import Comparison, Twins
 from amptune.errors import AmptuneError
 from amptune.formats.modes import FP32
 from amptune.runtime.compat import is_out_of_memory
-from amptune.study.plan import Plan
+from amptune.study.plan import BRIEF_PROBES, ORDINARY_PROBES, Plan
 from amptune.study.records import Finding, HardSamples, News, TrialRecord
 from amptune.trial import explain, footprint, growth, health, opposition, stored
 from amptune.trial.explain import Verdict
@@ -36,7 +36,6 @@ from amptune.workloads.steps import batches
 from amptune.workloads.steps.batches import BatchId, SampleError
 from amptune.workloads.steps.live_task import LiveTask, TaskStep
 
-ORDINARY_PROBES = 4
 FIXED_BATCHES = 4  # on which learning is judged
 MAX_RESTARTS = 4  # after a fault that only showed in training
 SKIPS_PROBED = 3
@@ -131,6 +130,7 @@ class Trial:
         """The first look."""
         if not self.plan.probe or self.plan.seen_before:
             return None
+        steps = steps[:BRIEF_PROBES] if self.plan.brief else steps
         self.reporter.doing(f"comparing {len(steps)} batches with fp32, at the first weights")
         if not (verdict := self._probe(steps)):
             self.untrained[self.cure.regions] = self.compared
@@ -349,6 +349,8 @@ class Trial:
         live, plan, before = self.live, self.plan, self.cure.regions
         trained = replace(live.snapshot(), random=self.start.random)  # the same dropout, for the trend
         probes = self._probes(trained, plan.steps)
+        if self.can_go_on and not before:  # the longer trial ends with all of them
+            probes = probes[:BRIEF_PROBES]
         self.reporter.doing(f"comparing {len(probes)} batches with fp32, at the trained weights")
         if verdict := self._probe(probes):
             return verdict

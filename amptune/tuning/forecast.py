@@ -4,17 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from amptune.spec.model import Budget
-from amptune.study.plan import Plan
+from amptune.study.plan import BRIEF_PROBES, ORDINARY_PROBES, Plan
 from amptune.study.records import Facts
 
 # Each as a multiple of a plain fp32 step.
 EMULATED_STEP = 1.35
-PAIR = 2.6  # a traced half step, and its twin
+PAIR = 3.5  # a traced half step, and its twin
 FIXED_LOSSES = 3.0
 MEASURING = 3.0
 EVALUATION = 1.0  # a pair, with no backward pass
 
-ORDINARY_BATCHES = 4
 MOST_HARD_BATCHES = 6
 
 
@@ -35,7 +34,8 @@ class Forecast:
 
     def opening(self, plan: Plan) -> float:
         """Before its first training step."""
-        work = MEASURING * plan.measure + PAIR * self._batches() * (plan.probe and not plan.seen_before)
+        probes = BRIEF_PROBES if plan.brief else self._batches()
+        work = MEASURING * plan.measure + PAIR * probes * (plan.probe and not plan.seen_before)
         return self.facts.start_seconds + work * self.facts.step_seconds
 
     def rest(self, plan: Plan, step: int) -> float:
@@ -47,11 +47,12 @@ class Forecast:
         training = max(plan.steps - step, 0) * each * (plan.settings.gpus + plan.ranks * (plan.ranks > 1))
         batches = self.facts.dataset_size / plan.settings.batch_per_gpu
         sweep = min(plan.sweep_seconds, self.budget.data_seconds(), batches * each)
-        return training + sweep + unit * (FIXED_LOSSES + (PAIR + EVALUATION) * self._batches() * plan.probe)
+        probes = self._batches() if plan.seen_before else BRIEF_PROBES
+        return training + sweep + unit * (FIXED_LOSSES + (PAIR + EVALUATION) * probes * plan.probe)
 
     def _batches(self) -> int:
         crowds = sum(group.crowd for group in self.facts.hard)
-        return ORDINARY_BATCHES + min(crowds + (len(self.facts.hard) - crowds + 1) // 2, MOST_HARD_BATCHES)
+        return ORDINARY_PROBES + min(crowds + (len(self.facts.hard) - crowds + 1) // 2, MOST_HARD_BATCHES)
 
 
 def in_words(seconds: float) -> str:

@@ -46,8 +46,8 @@ class Plans:
         return self._plan("look", settings, steps=0, probe=True, memory_gb=self.spec.budget.memory_gb)
 
     def second_look(self, settings: Settings) -> Plan:
-        """The same with other weights and other batches."""
-        return self._plan("confirm", settings, steps=0, probe=True, seed=self.spec.seed + 1)
+        """A briefer one, with other weights and other batches."""
+        return self._plan("confirm", settings, steps=0, probe=True, brief=True, measure=False, seed=self.spec.seed + 1)
 
     def margin(self, settings: Settings, **changes: Any) -> Plan:
         return self._plan(

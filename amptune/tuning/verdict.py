@@ -134,7 +134,7 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
 
 def _thorough(search: Search) -> list[TrialRecord]:
     """The trials whose faults the user should hear of: not those that only map the space."""
-    return search.runner.where(lambda plan: plan.measure and not plan.budgeted)
+    return search.runner.where(lambda plan: (plan.measure or plan.probe) and not plan.budgeted)
 
 
 def _edge(search: Search, config: Settings | None) -> Edge | None:

@@ -15,7 +15,15 @@ from amptune.diagnosis.trace.meter import flops
 from amptune.diagnosis.trace.sites import NOWHERE, Site, Sites
 from amptune.diagnosis.trace.ties import Choices, sample
 from amptune.emulation.atomics import adds_atomically
-from amptune.runtime.compat import HALF, OperatorMode, no_dispatch, operator_name, result_aliases, tensors_in
+from amptune.runtime.compat import (
+    HALF,
+    REDUCES_HALVES,
+    OperatorMode,
+    no_dispatch,
+    operator_name,
+    result_aliases,
+    tensors_in,
+)
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize"})
 _ALIASES = frozenset({"_unsafe_view", "unsafe_split", "detach", "set"})
@@ -241,8 +249,11 @@ def extent(tensor: torch.Tensor) -> tuple[float, float]:
     """The smallest and largest value; NaN if there is one."""
     if not tensor.numel() or tensor.is_complex() or tensor.dtype == torch.bool:
         return 0.0, 0.0
-    wide = tensor.detach() if tensor.dtype == torch.float64 else tensor.detach().float()
-    return wide.amin().item(), wide.amax().item()  # `aminmax` copies a transposed tensor, at ten times the cost
+    as_it_is = tensor.dtype == torch.float64 or (tensor.dtype in HALF and REDUCES_HALVES)
+    wide = tensor.detach() if as_it_is else tensor.detach().float()
+    # `aminmax` reads the values once, but it would copy a transposed tensor, at ten times the cost.
+    low, high = wide.aminmax() if wide.is_contiguous() else (wide.amin(), wide.amax())
+    return low.item(), high.item()
 
 
 def _is_garbage(name: str, index: int) -> bool:

@@ -18,14 +18,14 @@ from amptune.diagnosis.step import Replay
 from amptune.diagnosis.trace.meter import Meter
 from amptune.errors import AmptuneError
 from amptune.runtime.compat import is_out_of_memory
-from amptune.study.plan import Plan
+from amptune.study.plan import ORDINARY_PROBES, Plan
 from amptune.study.records import Facts, Finding
 from amptune.trial import explain, footprint, health
 from amptune.trial.explain import Verdict
 from amptune.trial.health import BadStep, FixedBatches
 from amptune.trial.ranks import RankFault
 from amptune.trial.reporter import Reporter
-from amptune.trial.run import FIXED_BATCHES, ORDINARY_PROBES, SKIPS_PROBED, Trial
+from amptune.trial.run import FIXED_BATCHES, SKIPS_PROBED, Trial
 from amptune.trial.script import mistakes
 from amptune.trial.script.loop import KEPT_MOMENTS, LoopMistake, ScriptLoop
 from amptune.trial.training import Training

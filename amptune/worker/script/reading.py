@@ -1,5 +1,6 @@
 """The first look at a script: where its loop is, and its precision. Autocast is off, so that it gets that far."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -98,7 +99,7 @@ class _Watch:
                     break
                 return getattr(event, "error", None) or AmptuneError(self._why_no_step())
             if isinstance(event, Forward) and not self._started:
-                process.in_script(self._start)
+                process.in_script(partial(self._start, event.inputs))
             if isinstance(event, Forward | Backward):
                 self._since_step.append(process.in_script(loop_source.loops_around_here))
                 self.backwards += isinstance(event, Backward) and len(self.steps) < len(follower.built_rates)
@@ -135,7 +136,7 @@ class _Watch:
             self._since_step, self.session.process.deadline = [], None
         return rates_of(optimizer)
 
-    def _start(self) -> None:
+    def _start(self, inputs: list[torch.Tensor]) -> None:
         self._started, follower = True, self.session.follower
         trained = [parameter for parameter in follower.trained() if parameter.requires_grad]
         half = [parameter for parameter in trained if parameter.dtype in HALF]
@@ -144,7 +145,7 @@ class _Watch:
         models, contexts = follower.start(), self.session.process.contexts
         self._has_half_weights = any(p.dtype in HALF for p in models.parameters())
         if self.widen:
-            for tensor in (*models.parameters(), *models.buffers()):
+            for tensor in (*models.parameters(), *models.buffers(), *inputs):
                 tensor.data = tensor.data.float() if tensor.dtype in HALF else tensor.data
             contexts.enter_context(Widening())
             contexts.enter_context(Activations(on_host=not self.session.backend.emulated).kept())

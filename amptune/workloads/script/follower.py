@@ -50,6 +50,8 @@ class Began(Event):
 class Forward(Event):
     """Only told while the loop is not known yet."""
 
+    inputs: list[torch.Tensor]
+
 
 @dataclass(frozen=True)
 class Backward(Event):
@@ -142,7 +144,7 @@ class Follower(Attachment):
         if training and self.first_input is None:
             self.first_input = [tensor.shape for tensor in compat.tensors_in((*args, *kwargs.values()))]
         if training and self.loop is None:
-            self.process.tell(Forward())
+            self.process.tell(Forward(list(compat.tensors_in((*args, *kwargs.values())))))
         elif not training and compat.autocast_enabled("cuda") and self.models is not None:
             self.evaluations = [*self.evaluations[: EVALUATIONS_KEPT - 1], Call(module, args, kwargs)]
 
