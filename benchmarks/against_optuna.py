@@ -1,8 +1,8 @@
 """Wall time to a confirmed allowlist, against plain Optuna: `python -m benchmarks.against_optuna SUBJECT...`
 
 The rival is TPE over one fp32 switch for each top-level or second-level module, with a new process a
-trial. It judges a trial by amptune's own check and maximises the half share. It stops after 20 trials
-(amptune's default budget) or at ten times amptune's time, and confirms its best as amptune does.
+trial. It judges a trial by amptune's own check and maximises the half share. It stops after 40 trials
+or at twenty times amptune's time, and confirms its best as amptune does.
 """
 
 import time
@@ -19,12 +19,12 @@ from amptune.spec import load_spec
 from amptune.study.folder import StudyFolder
 from amptune.study.plan import Plan
 from amptune.study.records import TrialRecord
-from amptune.tuning.plans import CONFIRM_LENGTH
+from amptune.tuning.plans import Plans
 from amptune.worker.jobs import Job
 from benchmarks import plain, subjects
 from benchmarks.cold import ColdLauncher
 
-TRIALS, TARGET = 20, 10
+TRIALS, TARGET = 40, 20
 
 
 def switches(model: nn.Module) -> dict[str, list[Region]]:
@@ -61,11 +61,9 @@ def measure(spec_file: Path, subject: subjects.Subject) -> Iterator[tuple[str, s
         return record.half_share if record.stable else -1.0
 
     def confirmed(record: TrialRecord) -> bool:
-        longer = {"seed": spec.seed + 1, "steps": CONFIRM_LENGTH * spec.budget.steps, "probe": True}
-        return all(
-            check(stage="confirm", seen_before=True, settings=record.settings, **run).stable
-            for run in (longer, {"seed": spec.seed + 2})
-        )
+        plans = Plans(spec, spec.budget.steps)
+        wanted = plans.longer(record.settings), plans.confirm(record.settings, seed=spec.seed + 2)
+        return all(check(**{**dict(plan), "cure": False}).stable for plan in wanted)
 
     began = time.monotonic()
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))

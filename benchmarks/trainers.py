@@ -78,11 +78,16 @@ def main() -> None:
                 (folder / "exact.py").write_text(script(name, body, trainer, None, lr))
                 result = amptune.search(spec, folder / "study", launcher=launcher)
                 regions = ", ".join(map(str, result.config.fp32)) if result.config else result.summary
-                losses = [
-                    final_loss(folder, "train.py"),
-                    final_loss(folder, "-m", "amptune", "run", "study") if regions else "",
-                    final_loss(folder, "exact.py"),
-                ]
+                unchanged = body == T5 and result.config == result.base  # and minutes on the stand-in would add nothing
+                losses = (
+                    ["", "", ""]
+                    if unchanged
+                    else [
+                        final_loss(folder, "train.py"),
+                        final_loss(folder, "-m", "amptune", "run", "study") if regions else "",
+                        final_loss(folder, "exact.py"),
+                    ]
+                )
                 print("|", " | ".join([title, result.status, regions, *losses]), "|", flush=True)
 
 
