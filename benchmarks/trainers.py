@@ -46,10 +46,10 @@ with torch.no_grad():
 """
 RUNS = {
     **{
-        f"{name.partition('/')[2]} {trainer}": (name, T5, trainer, "fp16", 3e-4)
-        for name in ("google/flan-t5-small", "google-t5/t5-small")
+        f"flan-t5-small {trainer}": ("google/flan-t5-small", T5, trainer, "fp16", 3e-4)
         for trainer in ("transformers", "accelerate", "lightning")
     },
+    "t5-small transformers": ("google-t5/t5-small", T5, "transformers", "fp16", 3e-4),
     **{f"lora {half}": ("distilbert/distilgpt2", LORA, "transformers", half, 3e-3) for half in ("fp16", "bf16")},
 }
 
@@ -71,7 +71,7 @@ def main() -> None:
     print("| Run | Verdict | In fp32 | As it is | Under `amptune run` | fp32 |\n|---|---|---|---|---|---|")
     with closing(LocalLauncher()) as launcher:
         for title, (name, body, trainer, half, lr) in RUNS.items():
-            if sys.argv[1:] and not any(word in title for word in sys.argv[1:]):
+            if sys.argv[1:] and not title.startswith(tuple(sys.argv[1:])):
                 continue
             with TemporaryDirectory() as scratch:
                 spec = write(folder := Path(scratch), script(name, body, trainer, half, lr), steps=2)
