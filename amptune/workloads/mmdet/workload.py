@@ -63,10 +63,16 @@ class MMEngineWorkload(Workload):
     def check(self, settings: Settings) -> None:
         config.overridden(self.load(), settings.overrides)
 
+    _notes: tuple[str, ...] = ()  # on what trials leave out, known once the model is built
+
     def build(self, settings: Settings) -> Task:
         cfg, folded = self._configured(settings)
         sync_norm = self.device.type == "cuda" and settings.gpus > 1
-        return task.build_task(cfg, self.spec.checkpoint or cfg.get("load_from"), folded, sync_norm)
+        built = task.build_task(cfg, self.spec.checkpoint or cfg.get("load_from"), folded, sync_norm)
+        step = getattr(type(built.model), "train_step", None)
+        if step is not None and not step.__module__.startswith("mmengine."):
+            self._notes = (f"{step.__qualname__}, which trials do not call: use kind script to have it judged",)
+        return built
 
     def emit(self, base: Settings, winner: Settings, folder: Path) -> Emitted:
         cfg, folded = self._configured(winner)
@@ -112,7 +118,8 @@ class MMEngineWorkload(Workload):
 
     def untested(self) -> tuple[str, ...]:
         hooks = [config.type_name(hook) for hook in self.load().get("custom_hooks") or []]
-        return (*super().untested(), *[f"what these hooks change during training: {', '.join(hooks)}"] * bool(hooks))
+        of_hooks = [f"what these hooks change during training: {', '.join(hooks)}"] * bool(hooks)
+        return (*super().untested(), *of_hooks, *self._notes)
 
     def _set_by_script(self, emitted: Config) -> list[str]:
         """The tuned keys that the script changed, other than at the word of `--cfg-options`."""
