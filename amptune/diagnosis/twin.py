@@ -100,10 +100,12 @@ class Twins:
         return self._silent(found, regions, half) if silent and step.training and not hard else found
 
     def repeats(self, step: Step) -> bool:
-        """Whether two twins agree."""
+        """Whether its twins agree. The first step gets two in a row, since hidden state may go round in a cycle."""
         if step not in self._repeats:
-            again = step.run(Replay(FP32))
-            self._repeats[step] = again.ok and gaps.overall(gaps.between(step, again, self.of(step))) <= REPEATS
+            runs = (step.run(Replay(FP32)) for _ in range(1 if self._repeats else 2))
+            self._repeats[step] = all(
+                again.ok and gaps.overall(gaps.between(step, again, self.of(step))) <= REPEATS for again in runs
+            )
         return self._repeats[step]
 
     def _half(

@@ -69,7 +69,7 @@ def test_the_finding_and_then_the_answer_come_before_the_map(tmp_path, launcher,
 
 def test_a_healthy_config_takes_one_run_and_more_on_request(search, tmp_path):
     space = {"precision": ["fp16", "bf16"]}
-    result, folder = search("tuning:plain", space=space), StudyFolder(tmp_path / "study")
+    result, folder = search("tuning:plain", base={"lr": 0.05}, space=space), StudyFolder(tmp_path / "study")
     assert [(r.stage, r.steps, r.seed) for r in folder.trials()] == [
         ("allowlist", 20, 0),
         ("confirm", 60, 0),
@@ -78,7 +78,7 @@ def test_a_healthy_config_takes_one_run_and_more_on_request(search, tmp_path):
     assert [len(folder.steps(number)) for number in range(3)] == [20, 60, 0]
     assert result.status == "stable" and sum("--thorough" in note for note in result.untested) == 2
 
-    result = search("tuning:plain", space=space, budget={"thorough": True})
+    result = search("tuning:plain", base={"lr": 0.05}, space=space, budget={"thorough": True})
     assert [(r.stage, r.settings.precision) for r in folder.trials()[3:]] == [("allowlist", "bf16"), ("margin", "fp32")]
     assert not any("--thorough" in note for note in result.untested)
 
@@ -95,7 +95,7 @@ def test_going_on_trains_just_as_starting_again_does(search, tmp_path):
 
 
 def test_trials_are_cut_to_fit_the_minutes(tmp_path, launcher):
-    spec = write_spec(tmp_path, "tuning:plain", budget={"steps": 2**40})
+    spec = write_spec(tmp_path, "tuning:plain", budget={"steps": 2**30})
     with pytest.raises(amptune.AmptuneError, match="minutes must be"):
         amptune.search(spec, tmp_path / "study", minutes=0, launcher=launcher)
 
@@ -112,7 +112,7 @@ def test_trials_are_cut_to_fit_the_minutes(tmp_path, launcher):
 
 
 STALLS = """
-import sys, time
+import dataclasses, sys, time
 sys.path.insert(0, {corpus!r})
 import overflowing
 def build():
@@ -122,8 +122,7 @@ def build():
         made = plain(parameters, lr)
         made.register_step_post_hook(lambda *args: max([0, *(s["step"] for s in made.state.values())]) > 2 and time.sleep(25) or None)
         return made
-    task.optimizer = optimizer
-    return task
+    return dataclasses.replace(task, optimizer=optimizer)
 """
 
 
