@@ -13,6 +13,7 @@ from amptune.study import folder
 from amptune.study.records import Finding, Result, Verification
 
 INDENT = " " * 10
+SHORT_PATCH = 40  # lines
 
 
 def print_result(result: Result, study: Path | None, as_json: bool) -> None:
@@ -42,6 +43,14 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
         _section("train", filter(None, [wording.command_line(result, study)]))
         _section("or set", wording.trainer_lines(result, study))
         _section("resume", filter(None, [wording.resume_line(result, study)]))
+        _section("no patch", filter(None, [result.no_patch]))
+        for patch in result.patches:
+            _section(
+                "patch",
+                [wording.apply_line(patch, study) or str(study / patch.file), *wording.patch_notes(result, patch)],
+            )
+            for line in lines if len(lines := patch.text.expandtabs(4).splitlines()) <= SHORT_PATCH else ():
+                _line(INDENT, Text(printable(line), {"+": "green", "-": "red"}.get(line[:1], "dim")))
 
 
 def print_verification(verification: Verification, as_json: bool) -> None:

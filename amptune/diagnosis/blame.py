@@ -40,6 +40,7 @@ class Blame:
     term: str | None = None
     error: float | None = None  # a silent fault's distance from the twin
     remedy: str | None = None  # what to do about a fault that no region can reach
+    values: tuple[str, str] | None = None  # what the operator gave in fp32, and in half precision
 
     @property
     def site(self) -> Site:
@@ -47,7 +48,7 @@ class Blame:
 
     def finding(self, **fields: object) -> Finding:
         known = {"kind": self.kind, "message": self.message, "operator": self.operator, "term": self.term}
-        return Finding(**{**known, **self.site.describe(), **fields})
+        return Finding(**{**known, "values": self.values, **self.site.describe(), **fields})
 
 
 def for_nonfinite(origin: NonFinite, half: Traced, twin: Traced, mode: Mode, alone: bool) -> Blame:
@@ -71,7 +72,8 @@ def for_nonfinite(origin: NonFinite, half: Traced, twin: Traced, mode: Mode, alo
     else:
         kind, message = ("lost-mantissa", f"after rounding to {name}, {what} gets a value for which it gives NaN")
     remedy = _remedy(blamed, twin.trace)
-    return Blame(kind, f"{message}, {effect}", blamed.called, _suspects(blamed, op), term, remedy=remedy)
+    values = f"{_size(origin, twin.trace):.6g}", "nan" if origin.nan else "-inf" if origin.negative_only else "inf"
+    return Blame(kind, f"{message}, {effect}", blamed.called, _suspects(blamed, op), term, None, remedy, values)
 
 
 def for_exception(half: Traced, mode: Mode) -> Blame:
@@ -82,7 +84,8 @@ def for_exception(half: Traced, mode: Mode) -> Blame:
         "in fp32 it runs" if mode.half else "without the half types that the code asks for it runs"
     )
     nearby = [op] if op else [o for o in half.trace.ops[-8:] if o.half][-1:]
-    return Blame(kind, message, op.called if op else None, tuple(dict.fromkeys((site, *_suspects(*nearby)))))
+    suspects = tuple(dict.fromkeys((site, *_suspects(*nearby))))
+    return Blame(kind, message, op.called if op else None, suspects, values=("runs", "raises"))
 
 
 def for_deviation(found: list[Deviation], half: Traced, twin: Traced, error: float, detail: str, mode: Mode) -> Blame:
@@ -120,7 +123,15 @@ def for_deviation(found: list[Deviation], half: Traced, twin: Traced, error: flo
     if first.op.backward:  # the largest gradient is what holds the loss scale down
         ops += sorted((op for op in half.trace.ops if op.backward and op.half), key=lambda op: -op.peak)[:1]
     remedy = remedy or _remedy(blamed, twin.trace)
-    return Blame(kind, f"{message}, so {detail}", blamed.called, _suspects(*ops), term, error, remedy)
+    values = _furthest_apart(first.op, paired(half.trace, twin.trace).get(first.op))
+    return Blame(kind, f"{message}, so {detail}", blamed.called, _suspects(*ops), term, error, remedy, values)
+
+
+def _furthest_apart(op: Op, twin: Op | None) -> tuple[str, str] | None:
+    if twin is None or op.sample is None or twin.sample is None or op.shape != twin.shape or not len(op.sample):
+        return None
+    at = (op.sample - twin.sample).abs().nan_to_num(0.0, 0.0).argmax()
+    return f"{twin.sample[at]:.6g}", f"{op.sample[at]:.6g}"
 
 
 def for_scaling(scaled: Tracer, plain: Tracer, scale: float, error: float, detail: str) -> Blame | None:

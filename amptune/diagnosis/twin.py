@@ -99,6 +99,10 @@ class Twins:
         found = Comparison(step, tuple(hard), peaks=headroom.peaks(half.trace), half_work=half_work, work=work)
         return self._silent(found, regions, half) if silent and step.training and not hard else found
 
+    def forget_trace(self) -> None:
+        """After the code has changed, since a trace knows its places by their code."""
+        self._traced = None
+
     def repeats(self, step: Step) -> bool:
         """Whether its twins agree. The first step gets two in a row, since hidden state may go round in a cycle."""
         if step not in self._repeats:

@@ -131,7 +131,7 @@ def _joined(replies: list[Reply]) -> Reply:
     if record is None:
         return replies[0]
     passes = sum(reply.record.steps_run for reply in replies if reply.record)
-    return Reply(record=record.model_copy(update={"steps_run": passes}), again=replies[0].again)
+    return replies[0].model_copy(update={"record": record.model_copy(update={"steps_run": passes})})
 
 
 def _marked(reply: Reply, exits: list[int | None]) -> Reply:

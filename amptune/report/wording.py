@@ -1,11 +1,13 @@
 """Phrases that the terminal and the HTML report share."""
 
+import os
 import shlex
 from pathlib import Path
 
 from amptune.formats.allowlist import ALLOWLIST_FILE
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
+from amptune.study.patches import UPSTREAM_FILE, Patch
 from amptune.study.records import Edge, Result
 
 OUTCOME_COLOURS = {
@@ -100,3 +102,30 @@ def resume_line(result: Result, study: Path) -> str | None:
 def trainer_lines(result: Result, study: Path) -> list[str]:
     """The result as the settings of the user's own trainer, for those who prefer that to `amptune run`."""
     return [line.replace("{allowlist}", repr(str(study / ALLOWLIST_FILE))) for line in result.trainer_settings]
+
+
+def apply_line(patch: Patch, study: Path) -> str | None:
+    if patch.libraries:
+        return None
+    root, file = os.path.normpath(study / patch.root), study / patch.file
+    if Path(root).absolute() == Path.cwd():
+        return shlex.join(["git", "apply", str(file)])
+    return shlex.join(["git", "-C", root, "apply", os.path.relpath(file, root)])
+
+
+def patch_notes(result: Result, patch: Patch) -> list[str]:
+    """What a patch is good for, and what it costs beside the allowlist."""
+    lines = []
+    if patch.libraries:
+        meanwhile = ", and until then use the allowlist" * (result.status == "stable")
+        lines.append(f"this is for {', '.join(patch.libraries)}: send it upstream{meanwhile}")
+    elif len(result.patches) > 1:
+        lines.append(f"it is enough only together with {UPSTREAM_FILE}")
+    if patch is result.patches[-1]:
+        lines.append("tested in a fresh process, with no allowlist")
+        if result.status == "stable" and (share := patch.half_share) is not None and share < result.half_share - 0.005:
+            lines.append(
+                f"it changes every use of that code, and leaves {share:.1%} of the work in half precision; "
+                f"the allowlist leaves {result.half_share:.1%}"
+            )
+    return lines

@@ -144,6 +144,7 @@ class Budget(Section):
     hang_seconds: Positive | None = None
     first_step_seconds: Positive = 300.0  # for a script to reach its optimizer
     thorough: bool = False  # also run the trials that cannot change the answer
+    patch: bool = True  # turn the cure into a source patch
 
     def data_seconds(self) -> float:
         """For one pass over the data: the scan, or a sweep."""

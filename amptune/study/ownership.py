@@ -56,7 +56,7 @@ class OwnFiles:
             taken += (
                 []
                 if (self.path / ".lock").exists()
-                else [self.path / "jobs" / job for job in ("read", "inspect", "emit", "time")]
+                else [self.path / "jobs" / job for job in ("read", "inspect", "emit", "time", "patch")]
             )
         if foreign := [str(file.relative_to(self.path)) for file in taken if os.path.lexists(file)]:
             raise AmptuneError(

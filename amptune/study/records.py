@@ -8,6 +8,7 @@ from amptune.formats.files import encodable
 from amptune.spec.command import BATCH_SIZES, placeholders
 from amptune.spec.model import Budget
 from amptune.spec.settings import RegionEntry, Settings
+from amptune.study.patches import Patch
 
 FORMAT = 1
 # A loss is measured against its starting value, but never against less than this: from a converged
@@ -38,6 +39,8 @@ class Finding(Record):
     file: str | None = None  # relative to the folder that it was imported from
     line: int | None = None
     source: str | None = None
+    context: tuple[tuple[int, str], ...] = ()  # the lines around it, with their numbers
+    values: tuple[str, str] | None = None  # what its operator gave in fp32, and in half precision
     function: str | None = None
     module: str | None = None
     operator: str | None = None
@@ -272,6 +275,8 @@ class Result(Record):
     command: str | None = None  # `{study}` stands for the study folder
     trainer_settings: tuple[str, ...] = ()  # the same for the user's trainer; `{allowlist}` stands for that file
     resume_command: str | None = None  # the same, going on from a checkpoint of the user's earlier run
+    patches: tuple[Patch, ...] = ()  # that together do without the allowlist
+    no_patch: str | None = None  # why there are none, if they were looked for
     machine: Machine
     seconds: float = 0.0
 

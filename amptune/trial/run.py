@@ -5,7 +5,7 @@ A method that returns a `Verdict` has ended the trial, and one that returns None
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -63,6 +63,7 @@ class Trial:
         self.measured: dict[str, Any] = {}
         self.untested: dict[str, str | None] = {}  # by check; a later attempt replaces an earlier one
         self.can_go_on = False  # from where its training ended. Set it before `run` to ask for that
+        self.on_cure: Callable[[Cure], None] = lambda cure: None
         self._earlier: TrialRecord | None = None  # that this trial goes on from
         self._paused: Training | None = None
         self._early = self.start  # the weights a few steps in
@@ -159,6 +160,7 @@ class Trial:
 
     def _use(self, cure: Cure) -> None:
         if cure is not self.cure:
+            self.on_cure(cure)
             for finding in cure.findings(self.live.mode):
                 self.reporter.tell(News(finding=finding.model_copy(update={"precision": self.live.settings.precision})))
         self.cure = cure

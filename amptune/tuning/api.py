@@ -217,6 +217,7 @@ def _run(
     # Optuna takes a second to import, which the worker meanwhile spends on torch.
     from amptune.tuning.emit import publish
     from amptune.tuning.glance import conclude_look, conclude_replay
+    from amptune.tuning.patches import Patcher
     from amptune.tuning.runner import Runner
     from amptune.tuning.search import Search
     from amptune.tuning.speed import with_region_cost
@@ -239,9 +240,17 @@ def _run(
         return conclude_look(runner, _look(runner), time.monotonic() - began)
     stages = Search(runner, judge_only)
 
+    resumed = folder.result() if earlier else None
+    patcher = Patcher(stages, resumed.patches if resumed else ())
+
+    def patched(result: Result) -> Result:
+        if result.status == "stable" and patcher.is_due(result):
+            progress.say(f"STABLE: {result.summary}")
+        return patcher.added_to(result)
+
     def answered() -> None:
         assert own is not None
-        early = publish(runner, conclude(stages, time.monotonic() - began), own)
+        early = publish(runner, patched(conclude(stages, time.monotonic() - began)), own)
         progress.say(f"STABLE: {early.summary}. Its files are in {folder.path}, and Ctrl-C keeps them")
         narrator.estimate("you stop the map of the space, which is all that is left")
 
@@ -250,7 +259,10 @@ def _run(
     if changed := list(reads.changes())[: resume.MOST_LISTED]:
         note = f"these files as they are now, since they changed while the trials ran: {'; '.join(changed)}"
         result = result.model_copy(update={"untested": (*result.untested, note)})
-    return result if own is None else publish(runner, with_region_cost(runner, result), own)
+    if own is None:
+        return result
+    result = patched(with_region_cost(runner, result))
+    return publish(runner, result.model_copy(update={"seconds": round(time.monotonic() - began, 1)}), own)
 
 
 def _look(runner: "Runner") -> TrialRecord | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from amptune.errors import AmptuneError
 from amptune.formats import allowlist
 from amptune.formats.allowlist import ALLOWLIST_FILE, Region
-from amptune.formats.files import comment, write_text
+from amptune.formats.files import comment, replacing, write_text
 from amptune.launch.supervisor import Supervisor
 from amptune.report.html import study_page
 from amptune.spec import Settings, Space, Spec, render_spec
@@ -13,6 +13,7 @@ from amptune.spec.model import Base
 from amptune.study.folder import REPORT_FILE, STABLE_FILE, save
 from amptune.study.ownership import OwnFiles
 from amptune.study.records import Facts, Finding, Result
+from amptune.tuning.patches import contents
 from amptune.tuning.runner import Runner
 from amptune.worker.jobs import Job, Reply
 
@@ -23,6 +24,10 @@ def publish(runner: Runner, result: Result, own: OwnFiles) -> Result:
     with own.rewriting() as edited:
         if result.status == "stable":
             result = emit(runner, result)
+        for patch in result.patches:
+            with replacing(runner.folder.path / patch.file) as file:
+                file.write(contents(patch, result))
+        result = result.model_copy(update={"files": (*result.files, *(patch.file for patch in result.patches))})
         save(runner.folder.result_file, result)
         write_text(runner.folder.path / REPORT_FILE, study_page(runner.folder))
     for copy in edited:

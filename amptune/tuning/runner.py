@@ -79,6 +79,9 @@ class Runner:
         keys = {*self._asked, *self.set_aside, *self._made}
         return self.facts.steps_run + sum(self.stored[key].steps_run for key in keys)
 
+    def plan_of(self, record: TrialRecord) -> Plan:
+        return self._asked[record.key]
+
     def has(self, plan: Plan) -> bool:
         """Whether asking for it costs nothing."""
         return plan.key in self.stored

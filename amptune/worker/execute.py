@@ -22,7 +22,7 @@ from amptune.emulation.backend import Backend
 from amptune.errors import AmptuneError
 from amptune.runtime.compat import is_out_of_memory
 from amptune.study import folder as study_folder
-from amptune.study.records import Check, Finding, TrialRecord
+from amptune.study.records import Check, Finding
 from amptune.trial import ranks
 from amptune.trial.reporter import Reporter
 from amptune.trial.run import Trial
@@ -106,6 +106,10 @@ def keep_freed_memory() -> None:
 def _dispatch(
     job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None], watch: Watch
 ) -> Reply:
+    if job.edits:
+        from amptune.worker.patching import with_edits
+
+        job = with_edits(job)
     is_script = job.spec.workload.kind == "script"
     gpus = job.plan.settings.gpus if job.plan else job.spec.base.gpus
     if job.ranks > 1 or (
@@ -128,7 +132,7 @@ def _dispatch(
     if job.kind == "inspect":
         return inspect_workload(workload, job, backend, heartbeat)
     if job.kind == "trial":
-        return Reply(record=_trial(workload, job, folder, rank, backend, heartbeat))
+        return _trial(workload, job, folder, rank, backend, heartbeat)
     if job.kind == "time":
         return Reply(speeds=tuple(time_passes(workload, one, job.spec.seed, backend, heartbeat) for one in job.timed))
     assert job.facts and job.winner and job.study
@@ -143,7 +147,7 @@ def _dispatch(
 
 def _trial(
     workload: Workload, job: Job, folder: Path, rank: int, backend: Backend, heartbeat: Callable[[], None]
-) -> TrialRecord:
+) -> Reply:
     assert job.plan and job.facts
     live = build_task(workload, job.plan.settings, job.plan.seed, backend, heartbeat, rank, job.plan.true_fp32)
     steps_saved = [guard_file.load_step(Path(file), live) for file in job.replays]

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from amptune.spec import Settings, Spec
+from amptune.study.patches import Edit, Patch
 from amptune.study.plan import Plan
 from amptune.study.records import Check, Facts, Record, Script, TrialRecord
 
@@ -31,6 +32,7 @@ class Job(Record):
     careful: bool = False  # its first run ended in a device-side assert
     script: Script | None = None  # what a job of the kind "read" found
     attempt: int = 0  # at reading a script
+    edits: tuple[Edit, ...] | None = None  # for a trial that tries these in place of regions
     timed: tuple[Settings, ...] = ()
 
 
@@ -52,6 +54,8 @@ class Reply(Record):
     speeds: tuple[float | str, ...] = ()  # samples a second, or why they could not be timed
     device_failed: bool = False
     script: Script | None = None
+    edits: tuple[Edit, ...] = ()  # to try next
+    patches: tuple[Patch, ...] = ()
     again: bool = False  # the script must be started anew: with the regions that were added, or for another attempt
 
 

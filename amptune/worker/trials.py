@@ -15,25 +15,36 @@ from amptune.study.records import News, Record, StepLog, TrialRecord
 from amptune.trial.reporter import Reporter
 from amptune.trial.run import Trial
 from amptune.worker import jobs
-from amptune.worker.jobs import Job
+from amptune.worker.jobs import Job, Reply
 
 NEWS_SECONDS = 1.0  # between two reports of a training's step
 TIMED_STEPS = 9
 
 
 def run_trial(
-    trial: Trial, job: Job, is_over: Callable[[], bool] = lambda: True, saved: Sequence[ModelStep] = ()
-) -> TrialRecord:
-    """The record of `job.then` if the trial went on to that, in which case its own has been told as news."""
+    trial: Trial,
+    job: Job,
+    is_over: Callable[[], bool] = lambda: True,
+    saved: Sequence[ModelStep] = (),
+    on_change: Callable[[], None] = lambda: None,
+) -> Reply:
+    """If the trial goes on to `job.then`, the record is of that, and its own has been told as news.
+
+    `on_change` is called whenever the source has been edited.
+    """
     trial.can_go_on = job.then is not None
     if trial.plan.sweep_seconds:
         seconds = min(trial.plan.sweep_seconds, job.spec.budget.data_seconds())
         trial.plan = trial.plan.model_copy(update={"sweep_seconds": seconds})
+    if job.edits is not None:
+        from amptune.worker.patching import try_edits  # LibCST takes a second to import
+
+        return try_edits(trial, job, saved, on_change)
     record = trial.run(saved)
     if job.then is None or not (record.stable and trial.can_go_on and is_over()):
-        return record
+        return Reply(record=record)
     trial.reporter.tell(News(record=record))
-    return trial.go_on(record, job.then.model_copy(update={"settings": record.settings}))
+    return Reply(record=trial.go_on(record, job.then.model_copy(update={"settings": record.settings})))
 
 
 def reporter_in(folder: Path, rank: int) -> Reporter:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from amptune.formats.allowlist import ALLOWLIST_FILE
 from amptune.study.folder import STABLE_FILE
+from amptune.study.patches import FIX_FILE, UPSTREAM_FILE
 
 KINDS = {
     "torch": "amptune.workloads.plain:TorchWorkload",
@@ -45,5 +46,5 @@ def guess_kind(config: Path) -> str:
 
 
 def outputs_of(kind: str) -> tuple[str, ...]:
-    """The files that a stable search may write for the user to train with."""
-    return (ALLOWLIST_FILE, STABLE_FILE, *EMITTED.get(kind, ()))
+    """The files that a search may write for the user to train with."""
+    return (ALLOWLIST_FILE, STABLE_FILE, FIX_FILE, UPSTREAM_FILE, *EMITTED.get(kind, ()))

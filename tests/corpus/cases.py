@@ -51,7 +51,7 @@ def write_spec(folder, factory, base=None, budget=None, **more):
         "name": function,
         "workload": {"kind": "torch", "factory": f"{FOLDER / file}.py:{function}"},
         "base": {"precision": "fp16", "lr": 3e-3, "batch_size": 16, **(base or {})},
-        "budget": {"steps": 20, **(budget or {})},
+        "budget": {"steps": 20, "patch": False, **(budget or {})},
         **more,
     }
     path = Path(folder) / "base.yaml"

@@ -33,7 +33,8 @@ MISTAKES = {
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_named_with_its_line_and_no_allowlist_hides_it(search, name):
     kind, step = MISTAKES[name]
-    result = search(usual(step))
+    result = search(usual(step), budget={"patch": True})
+    assert [patch.file for patch in result.patches] == ["fix.patch"], result.no_patch
     assert (result.status, blamed(result), result.config) == ("unstable", {(kind, "blame")}, None), result.findings
 
 

@@ -69,7 +69,7 @@ def usual(step=STEP, part="", optimizer="torch.optim.Adam(model.parameters(), 3e
 def write(folder, source, command="python train.py", steps=10, **keys):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.py").write_text(source)
-    budget = {"steps": steps, "scan_seconds": 5, **keys.pop("budget", {})}
+    budget = {"steps": steps, "scan_seconds": 5, "patch": False, **keys.pop("budget", {})}
     spec = {"workload": {"kind": "script", "command": command}, "budget": budget, **keys}
     (folder / "base.yaml").write_text(yaml.safe_dump(spec))
     return folder / "base.yaml"

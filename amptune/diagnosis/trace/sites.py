@@ -22,6 +22,7 @@ from amptune.runtime.regions import module_paths
 
 Scope = str | CodeType  # a module's path, or a function's code
 
+CONTEXT = 3  # lines on either side of a finding's
 LOOP_BODIES: set[CodeType] = set()  # of scripts, compiled apart so that they can be replayed
 _MODULE_CALL = nn.Module._call_impl.__code__
 _PACKAGE = Path(amptune.__file__).parent
@@ -51,10 +52,12 @@ class Site:
         if self.code is None:
             return {"module": self.module}
         file = self.code.co_filename
+        near = ((n, linecache.getline(file, n)) for n in range(self.line - CONTEXT, self.line + CONTEXT + 1))
         return {
             "file": short_path(file),
             "line": self.line,
             "source": linecache.getline(file, self.line).strip()[:200] or None,
+            "context": tuple((number, text.rstrip()[:200]) for number, text in near if text),
             "function": function_name(self.code),
             "module": self.module,
         }

@@ -43,7 +43,9 @@ def _trial(job: Job, plan: Plan, around: Surroundings, reporter: Reporter) -> Re
     assert job.facts and job.facts.script
     live, first = at_first_step(job, around, job.facts.script, plan.settings, plan.seed, plan.true_fp32)
     trial = ScriptTrial(live, plan, job.facts, first, reporter, [Path(file) for file in job.replays])
-    record = run_trial(trial, job, lambda: not trial.wants_another_run)
+    reply = run_trial(trial, job, lambda: not trial.wants_another_run, on_change=live.follower.compile_again)
+    if (record := reply.record) is None or job.edits is not None:
+        return reply
     # A reference need not be fast, so it may keep its activations on the host.
     cramped = record.outcome == "out-of-memory" and plan.true_fp32 and not job.attempt and not live.backend.emulated
     return Reply(record=record, again=cramped or (record.stable and trial.wants_another_run))

@@ -135,6 +135,11 @@ class Follower(Attachment):
             with suppress(Enough):
                 self.body.run(moment.globals_, moment.variables, replay.turns())
 
+    def compile_again(self) -> None:
+        """After the source of the loop has been edited."""
+        assert self.loop is not None and self.body is not None
+        self.body = LoopBody(self.loop, self.body.holder)
+
     def calling(self, module: nn.Module, args: Any, kwargs: dict[str, Any], training: bool) -> None:
         self.process.heartbeat()
         if self.replay is not None:

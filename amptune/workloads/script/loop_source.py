@@ -3,7 +3,6 @@
 import ast
 import copy
 import sys
-import tokenize
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
@@ -13,6 +12,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from amptune.diagnosis.trace.sites import LOOP_BODIES, is_users
+from amptune.patching.running import codes_in, parse
 from amptune.runtime import functions
 from amptune.runtime.patches import wrap
 
@@ -43,7 +43,7 @@ def mark_iterations(place: Place) -> None:
     def get_code(stock: Callable[..., Any], loader: Any, name: str) -> Any:
         if not loader.path.endswith(Path(place[0]).name) or str(Path(loader.path).resolve()) != place[0]:
             return stock(loader, name)
-        tree = _parse(place[0])
+        tree = parse(place[0])
         loop = _loop_at(tree, place[1])
         value = ast.unparse(loop.target) if isinstance(loop, ast.For) else "None"
         marked: Any = _located(ast.parse(f"with {ITERATION}(({value})): pass").body[0], loop)
@@ -61,9 +61,9 @@ class LoopBody:
 
     def __init__(self, place: Place, code: CodeType) -> None:
         """`code` is that of the function, or the module, which holds the loop."""
-        tree = _parse(place[0])
+        tree = parse(place[0])
         loop = _loop_at(tree, place[1])
-        self.at_top_level = code.co_name == "<module>"
+        self.holder, self.at_top_level = code, code.co_name == "<module>"
         self.names = (
             () if self.at_top_level else tuple(dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars)))
         )
@@ -117,26 +117,18 @@ class _WithoutDeclarations(ast.NodeTransformer):
 
 
 def _mark_imported(module: Any) -> None:
-    marked = {(code.co_name, code.co_firstlineno): code for code in _codes(module.__loader__.get_code(module.__name__))}
+    marked = {
+        (code.co_name, code.co_firstlineno): code for code in codes_in(module.__loader__.get_code(module.__name__))
+    }
     for function in functions.live_functions():
         new = marked.get((function.__code__.co_name, function.__code__.co_firstlineno))
         if function.__globals__ is vars(module) and new is not None and ITERATION in new.co_names:
             function.__code__ = new
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
-        yield from (inner, *_codes(inner))
-
-
-def _parse(file: str) -> ast.Module:
-    with tokenize.open(file) as source:
-        return ast.parse(source.read(), file)
-
-
 @cache
 def _loops(file: str) -> Sequence[Loop]:
-    return [node for node in ast.walk(_parse(file)) if isinstance(node, Loop)]
+    return [node for node in ast.walk(parse(file)) if isinstance(node, Loop)]
 
 
 def _loop_at(tree: ast.Module, line: int) -> Loop:

@@ -1,0 +1,1 @@
+"""Turn a cure into a change of the source."""

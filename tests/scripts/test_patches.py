@@ -1,0 +1,50 @@
+"""After `git apply`, a script's own plain command trains as fp32 does."""
+
+import subprocess
+
+import pytest
+
+from tests.scripts.test_mistakes import MISTAKES
+from tests.scripts.test_running import REPORT, final_loss
+from tests.scripts.writing import HEAD, STEP, usual
+
+PATCH = {"budget": {"patch": True}, "steps": 6}
+AT_THE_TOP_LEVEL = STEP.replace(
+    "loss = F.mse_loss(model(x), y)", "side = 300 + 50 * model(x)\n    loss = F.mse_loss(side * side / 300**2 - 1, y)"
+)
+
+
+def in_fp32(source):
+    return source.replace(HEAD, HEAD + "torch.autocast = lambda *args, **kwargs: torch.enable_grad()\n")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        usual(STEP, "Areas()", after=REPORT, epochs=5),
+        usual(AT_THE_TOP_LEVEL, after="print('final', loss.item())", epochs=5),
+    ],
+    ids=["module", "top level"],
+)
+def test_an_overflow(search, tmp_path, source):
+    result, project = search(source, **PATCH), tmp_path / "project"
+    assert result.status == "stable" and result.patches[0].changed_lines == 2, result.no_patch
+    (project / "fp32.py").write_text(in_fp32(source))
+    subprocess.run(["git", "apply", tmp_path / "study/fix.patch"], cwd=project, check=True)
+    assert final_loss("train.py", cwd=project) == pytest.approx(final_loss("fp32.py", cwd=project), rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["clipping", "no scaler"])
+def test_a_mended_loop_trains_as_fp32_does(search, tmp_path, name):
+    step = MISTAKES[name][1]
+    optimizer = f"torch.optim.SGD(model.parameters(), {0.1 if name == 'clipping' else 1e5})"
+    result, project = search(usual(step, optimizer=optimizer, after=REPORT, epochs=10), **PATCH), tmp_path / "project"
+    assert (result.exit_status, result.summary.partition(",")[0]) == (1, "stable only with fix.patch"), result.no_patch
+    plain = (
+        step.replace("scaler.scale(loss)", "loss")
+        .replace("scaler.step(optimizer)", "optimizer.step()")
+        .replace("scaler.update()", "")
+    )
+    (project / "fp32.py").write_text(in_fp32(usual(plain, optimizer=optimizer, after=REPORT, epochs=10)))
+    subprocess.run(["git", "apply", tmp_path / "study/fix.patch"], cwd=project, check=True)
+    assert final_loss("train.py", cwd=project) == pytest.approx(final_loss("fp32.py", cwd=project), rel=0.05)
