@@ -80,7 +80,7 @@ def casts(place: Place, halves: Halves) -> list[Edit]:
     """Every way to make one of its values fp32, those that read worst first."""
     source = place.source
     ranked: list[tuple[int, Edit]] = []
-    for node in place.values():
+    for node in reversed(place.values()):
         if isinstance(node, cst.Attribute) and node.attr.value == "dtype" and node.value in halves:
             ranked.append((2, source.edit(node, "replace", "torch.float32")))
         elif node not in halves or _is_written_or_only_described(source, node):
@@ -130,5 +130,7 @@ def _is_written_or_only_described(source: Source, node: cst.CSTNode) -> bool:
         return m.matches(parent, m.Arg(keyword=m.Name("out"))) or m.matches(
             source.parents[parent], m.Call(m.Name("len"))
         )
+    if isinstance(parent, cst.Subscript):  # the part that is taken is cheaper to cast
+        return True
     name = parent.attr.value if isinstance(parent, cst.Attribute) else ""
     return name.endswith("_") or name in ("shape", "size", "dim", "ndim", "numel", "device", "dtype", "float")

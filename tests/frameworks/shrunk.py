@@ -195,5 +195,7 @@ def write_spec(config, **more):
         "base": {"precision": "fp16"},
         "budget": {"steps": 4, "scan_seconds": 1},
     }
-    (file := config.parent / "base.yaml").write_text(yaml.safe_dump({**spec, **more}))
+    spec.update(more)
+    spec["budget"] = {"patch": False, **spec["budget"]}
+    (file := config.parent / "base.yaml").write_text(yaml.safe_dump(spec))
     return file
