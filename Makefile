@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-frameworks test-standin test-scripts test-pretrained test-system test-gpu lint bench bench-gpu
+.PHONY: demo test test-frameworks test-standin test-scripts test-pretrained test-system test-manual test-gpu docs lint bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/amptune search -- python examples/train.py --amp
@@ -24,6 +24,14 @@ test-standin: .venv/ready
 
 test-scripts: .venv/extras
 	$(call PYTEST,$(BIN)) tests/scripts tests/trainers
+
+# The manual's commands and snippets, the notebook, and the site.
+test-manual: .venv/extras
+	$(call PYTEST,$(BIN)) tests/manual
+
+docs: .venv/extras
+	$(BIN)/python docs/generate.py
+	$(BIN)/python -m mkdocs build
 
 test-pretrained: .venv/extras
 	$(call PYTEST,$(BIN)) tests/pretrained
@@ -59,7 +67,7 @@ bench-gpu: .venv/ready
 
 .venv/extras: .venv/ready
 	$(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard hydra-core tensorboard \
-	  accelerate lightning peft
+	  accelerate lightning peft "mkdocs<2" nbclient ipykernel
 	touch $@
 
 CONDA_mmdet := python=3.10 mmdet "mmcv=2.1.0=cpu*" torchvision "setuptools<81"

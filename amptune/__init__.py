@@ -18,23 +18,27 @@ if TYPE_CHECKING:
     from amptune.runtime.guard import Guard as Guard
     from amptune.runtime.guard import TrainingFault as TrainingFault
     from amptune.runtime.regions import apply as apply
+    from amptune.runtime.regions import remove as remove
+    from amptune.study.records import Result as Result
     from amptune.tuning.api import diagnose as diagnose
     from amptune.tuning.api import search as search
     from amptune.tuning.verification import verify as verify
     from amptune.workloads.task import Task as Task
 
 _HOMES = {
-    "Task": "amptune.workloads.task",
-    "Guard": "amptune.runtime.guard",
-    "TrainingFault": "amptune.runtime.guard",
-    "trials": "amptune.report.frames",
-    "compare": "amptune.report.frames",
-    "findings": "amptune.report.frames",
-    "curves": "amptune.report.frames",
-    "apply": "amptune.runtime.regions",
+    "search": "amptune.tuning.api",
     "diagnose": "amptune.tuning.api",
     "verify": "amptune.tuning.verification",
-    "search": "amptune.tuning.api",
+    "Result": "amptune.study.records",
+    "Task": "amptune.workloads.task",
+    "apply": "amptune.runtime.regions",
+    "remove": "amptune.runtime.regions",
+    "Guard": "amptune.runtime.guard",
+    "TrainingFault": "amptune.runtime.guard",
+    "compare": "amptune.report.frames",
+    "trials": "amptune.report.frames",
+    "findings": "amptune.report.frames",
+    "curves": "amptune.report.frames",
 }
 
 __all__ = ["AmptuneError", "__version__"]

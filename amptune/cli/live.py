@@ -8,9 +8,12 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from amptune.formats.files import printable
-from amptune.report.wording import OUTCOME_COLOURS, settings_line
+from amptune.report.wording import OUTCOME_COLOURS, loss_line, settings_line
+from amptune.study.plan import Plan
 from amptune.study.records import Finding, TrialRecord
 from amptune.tuning.progress import Progress
+
+_STAGES = {"allowlist": "examine", "control": "compare", "search": "map"}
 
 
 class TerminalProgress(Progress):
@@ -18,6 +21,7 @@ class TerminalProgress(Progress):
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
+        self._untrained: set[int] = set()
         self._spinner = Spinner("dots")
         self._live = Live(self._spinner, console=self._console, transient=True)
 
@@ -47,21 +51,30 @@ class TerminalProgress(Progress):
         if not self._console.is_terminal:
             self.say(status)
 
+    def started(self, number: int, plan: Plan) -> None:
+        if not plan.steps:
+            self._untrained.add(number)
+
     def finished(self, record: TrialRecord, resumed: bool) -> None:
-        cause, added = record.cause, len(record.added)
+        cause, added, outcome = record.cause, len(record.added), str(record.outcome)
+        notes = [f"needs {added} fp32 region{'s' * (added > 1)}"] * bool(added)
         if cause is not None:
-            note = cause.kind * (cause.kind != record.outcome) + (
-                f" at step {cause.step}" if cause.step is not None else ""
-            )
-            note += f", {Path(cause.file).name}:{cause.line}" if cause.file else ""
+            when = f" at step {cause.step}" if cause.step is not None else ""
+            notes = [
+                cause.kind * (cause.kind != outcome) + when,
+                *[f"{Path(cause.file or '').name}:{cause.line}"] * bool(cause.file),
+            ]
+        elif record.number in self._untrained or not record.steps:  # no training, so "stable" would say too much
+            outcome = "differs from fp32" if added else "agrees with fp32"
         else:
-            note = (f"{record.steps} steps" if record.steps else "twins only") + (
-                f", after adding {added} fp32 region{'s' * (added > 1)}" if added else ""
-            )
+            losses = f": the loss {loss_line(*record.losses)}" if record.losses else ""
+            notes.append(f"{record.steps} steps{losses}")
         timing = "(resumed)" if resumed else f"({record.seconds:.1f} s)"
         line = Text.assemble(
-            printable(f"{record.number:>4} {record.stage:<9} {settings_line(record.settings):<34} "),
-            (record.outcome, OUTCOME_COLOURS[record.outcome]),
-            ("  " + printable(f"{note} {timing}").strip(), "dim"),
+            printable(
+                f"{record.number:>4} {_STAGES.get(record.stage, record.stage):<8} {settings_line(record.settings):<28} "
+            ),
+            (outcome, OUTCOME_COLOURS.get(outcome, "")),
+            ("  " + printable(f"{', '.join(filter(None, notes))} {timing}").strip(), "dim"),
         )
         self._console.print(line, soft_wrap=True)

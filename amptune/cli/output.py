@@ -34,6 +34,8 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
         _section("config", [wording.config_line(result)])
     if study is not None and result.config is not None:
         _section("changed", result.changes or ["nothing"])
+    if result.loss_before is not None and result.loss_after is not None:
+        _section("loss", [wording.loss_line(result.loss_before, result.loss_after)])
     if result.edge and result.status == "stable":
         _section("edge", [wording.edge_line(result.edge)])
     _section("tested", [wording.tested_line(result)] * bool(result.tested.seeds) + [wording.backend_line(result)])

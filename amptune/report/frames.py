@@ -13,7 +13,7 @@ from amptune.errors import AmptuneError
 from amptune.formats.modes import MODES
 from amptune.report.loading import Study, load_studies
 from amptune.spec import Settings
-from amptune.study.records import Outcome, Stage, Status, TrialRecord
+from amptune.study.records import Outcome, Result, Stage, Status, TrialRecord
 
 Studies = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -50,7 +50,8 @@ STUDY_COLUMNS = {
     **_SETTINGS,
     "backend": _BACKEND,
     **_COSTS,
-    **dict.fromkeys(("trials", "stable_trials"), "Int64"),
+    **dict.fromkeys(("loss_before", "loss_after"), "Float64"),
+    **dict.fromkeys(("trials", "stable_trials", "rising_trials"), "Int64"),
     **dict.fromkeys(("stable_rate", "stable_rate_low", "stable_rate_high"), "Float64"),
     **dict.fromkeys(("faults", "steps_run"), "Int64"),
     "seconds": "Float64",
@@ -81,17 +82,47 @@ CURVE_COLUMNS = {
 
 
 def trials(*studies: Studies) -> pd.DataFrame:
-    """A row a finished trial."""
+    """List the finished trials of some studies.
+
+    Args:
+        studies: Results of `search`, or study folders.
+
+    Returns:
+        A DataFrame with a row for each trial: its settings, its outcome, and what its loss did.
+
+    Example:
+        amptune.trials(result)[["stage", "lr", "outcome", "loss_before", "loss_after"]]
+    """
     return _frame((_trial_row(study, record) for study in _load(studies) for record in study.trials), TRIAL_COLUMNS)
 
 
 def compare(*studies: Studies) -> pd.DataFrame:
-    """A row a study: its verdict, its winner, how many of its trials were stable, and where it ran."""
+    """Set studies side by side.
+
+    Args:
+        studies: Results, or study folders.
+
+    Returns:
+        A DataFrame with a row for each study: its verdict, its winning settings, what the loss did, and where it ran.
+
+    Example:
+        amptune.compare(result, "studies/example-shapes")[["study", "status", "loss_before", "loss_after"]]
+    """
     return _frame(map(_study_row, _load(studies)), STUDY_COLUMNS)
 
 
 def findings(*studies: Studies) -> pd.DataFrame:
-    """A row a finding. Those of the verdict, or of a trial that was interrupted, have no `trial`."""
+    """List what went wrong in some studies.
+
+    Args:
+        studies: Results, or study folders.
+
+    Returns:
+        A DataFrame with a row for each finding. Those of the verdict, or of an interrupted trial, have no `trial`.
+
+    Example:
+        amptune.findings(result).query("trial.isna()")[["kind", "file", "line", "advice"]]
+    """
 
     def rows(study: Study) -> Iterator[dict[str, Any]]:
         own = study.result.findings if study.result else study.folder.unfinished_findings()
@@ -109,7 +140,17 @@ def findings(*studies: Studies) -> pd.DataFrame:
 
 
 def curves(*studies: Studies) -> pd.DataFrame:
-    """A row for each step and unweighted loss term of each finished trial."""
+    """Give the loss curves of some studies' trials.
+
+    Args:
+        studies: Results of `search`, or study folders.
+
+    Returns:
+        A DataFrame with a row for each step and unweighted loss term of each finished trial.
+
+    Example:
+        amptune.curves(result).query("trial == 0 and not skipped").pivot(index="step", columns="term", values="loss")
+    """
     rows = (
         {
             "study": study.label,
@@ -138,9 +179,10 @@ def stability(stable: int, total: int) -> tuple[float | None, float | None, floa
 
 
 def _load(studies: tuple[Studies, ...]) -> Iterator[Study]:
-    paths = [Path(p) for given in studies for p in ([given] if isinstance(given, str | os.PathLike) else given)]
+    listed = (one for given in studies for one in ([given] if isinstance(given, str | os.PathLike) else given))
+    paths = [one if isinstance(one, Result) and one.study is None else Path(one) for one in listed]
     if not paths:
-        raise AmptuneError("name at least one study folder")
+        raise AmptuneError("name at least one result or study folder")
     return load_studies(paths)
 
 
@@ -164,9 +206,6 @@ def _cost_cells(study: Study, record: TrialRecord) -> dict[str, Any]:
 
 
 def _trial_row(study: Study, record: TrialRecord) -> dict[str, Any]:
-    def total(losses: dict[str, tuple[float, ...]]) -> float | None:
-        return sum(sum(series) / len(series) for series in losses.values()) if losses else None
-
     cause = record.cause
     return {
         "study": study.label,
@@ -180,8 +219,7 @@ def _trial_row(study: Study, record: TrialRecord) -> dict[str, Any]:
         "winner": study.winner is record,
         **{f"loss_weights.{key}": 1.0 for key in study.weight_keys},
         **_settings_cells(record.settings),
-        "loss_before": total(record.loss_before),
-        "loss_after": total(record.loss_after),
+        **dict(zip(("loss_before", "loss_after"), record.losses or ())),
         "backend": study.machine.backend,
         **_cost_cells(study, record),
     }
@@ -200,6 +238,8 @@ def _study_row(study: Study) -> dict[str, Any]:
         **({"half_share": result.half_share} if result and result.config else {}),
         "trials": outcomes.total(),
         "stable_trials": outcomes["stable"],
+        "rising_trials": sum(r.stable and r.losses is not None and r.losses[1] > r.losses[0] for r in study.trials),
+        **study.losses,
         **dict(zip(("stable_rate", "stable_rate_low", "stable_rate_high"), stability(outcomes["stable"], ran))),
         "faults": result and sum(finding.severity == "fault" for finding in result.findings),
         "steps_run": result.steps_run if result else sum(record.steps_run for record in study.trials),

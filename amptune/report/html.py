@@ -34,6 +34,7 @@ def study_page(folder: StudyFolder) -> str:
         trial_map=plots.trial_map(study),
         curves=plots.loss_curves(study, runs),
         loss_scale=plots.loss_scale(study, runs[-1]) if runs else None,
+        ranges=plots.ranges(result.ranges if result else ()),
         headroom=plots.headroom(result.headroom if result else ()),
         trials=tables.trial_table(frames.trials(folder.path)),
     )

@@ -1,5 +1,6 @@
 """The figures of the HTML pages."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -10,11 +11,13 @@ from plotly import graph_objects as go
 
 from amptune.report.loading import Study
 from amptune.report.wording import settings_line
-from amptune.study.records import Headroom, TrialRecord
+from amptune.study.records import Headroom, LayerRange, TrialRecord
 
 GREEN, RED, AMBER, PURPLE, GREY, BLUE = "#1a7f4b", "#c62f2f", "#b26a00", "#7b4fbf", "#7a8494", "#1f63c4"
 MAX_TERMS = 6
 MAX_COMPONENTS = 10
+FP16_RANGE = (2.0**-14, 65504.0)  # with all its digits
+FP16_SMALLEST = 2.0**-24
 # Shape as well as colour, for print and for colour-blind readers.
 _MARKS = {
     "stable": (GREEN, "circle"),
@@ -142,6 +145,71 @@ def loss_scale(study: Study, record: TrialRecord) -> Plot | None:
     )
 
 
+def ranges(rows: Sequence[LayerRange]) -> Plot | None:
+    """A bar for each layer, over the band of values that fp16 can hold."""
+    if not rows:
+        return None
+
+    def kind(row: LayerRange) -> tuple[str, str]:
+        if row.in_region:
+            return "kept in fp32", GREEN
+        return ("beyond fp16's max", AMBER) if row.high > FP16_RANGE[1] else ("layer", BLUE)
+
+    traces = []
+    for name, colour in dict.fromkeys(map(kind, rows)):
+        own = [(place, row) for place, row in enumerate(rows) if kind(row)[0] == name]
+        notes = [f"{escape(row.component)}: {row.low:.2g} to {row.high:.6g}" for _, row in own]
+        traces.append(
+            go.Scatter(
+                x=[x for place, _ in own for x in (place, place, None)],
+                y=[y for _, row in own for y in (row.low, row.high, None)],
+                name=name,
+                mode="lines+markers",
+                marker={"size": 3},
+                line={"color": colour, "width": max(min(240 / len(rows), 10), 1.5 if colour == BLUE else 3)},
+                hovertext=[text for note in notes for text in (note, note, "")],
+                hoverinfo="text",
+            )
+        )
+    across = {"xref": "paper", "x0": 0, "x1": 1, "layer": "below", "line": {"width": 0}}
+    bands = [
+        {**across, "type": "rect", "y0": FP16_SMALLEST, "y1": FP16_RANGE[0], "fillcolor": "#f2f6fc"},
+        {**across, "type": "rect", "y0": FP16_RANGE[0], "y1": FP16_RANGE[1], "fillcolor": "#e0eaf9"},
+        {**across, "type": "line", "y0": FP16_RANGE[1], "y1": FP16_RANGE[1], "line": {"color": RED, "dash": "dash"}},
+    ]
+    top = max(math.log10(max(row.high for row in rows)) + 3, 8.5)
+    labels = [
+        (math.log10(FP16_RANGE[1]), "bottom", "fp16's max, 65,504"),
+        (math.log10(FP16_SMALLEST), "top", "0 in fp16"),
+        (top, "top", "bf16 and fp32: 1e-38 to 3e38"),
+    ]
+    plain = {"xref": "paper", "x": 0, "xanchor": "left", "showarrow": False, "font": {"color": GREY}}
+    notes_on_plot: list[dict[str, Any]] = [{**plain, "y": y, "yanchor": side, "text": text} for y, side, text in labels]
+    marked = sorted(((p, row) for p, row in enumerate(rows) if row.in_region), key=lambda pair: -pair[1].high)[:1]
+    notes_on_plot += [
+        {
+            "x": p,
+            "y": math.log10(row.high),
+            "text": _short(row.component),
+            "xanchor": "right" if 2 * p > len(rows) else "left",
+            "ax": 0,
+            "ay": -26,
+            "font": {"color": GREEN},
+            "arrowcolor": GREEN,
+        }
+        for p, row in marked
+    ]
+    axes = {
+        "xaxis": {"title": "layers, in the order in which they run", "showticklabels": False, "showgrid": False},
+        "yaxis": {"type": "log", "range": [-9.5, top], "title": "magnitude", "showgrid": False},
+    }
+    return _plot("", traces, 360, showlegend=True, shapes=bands, annotations=notes_on_plot, **axes)
+
+
+def _short(component: str) -> str:
+    return escape(component if len(component) < 26 else "…" + component[-24:])
+
+
 def headroom(rows: Sequence[Headroom]) -> Plot | None:
     if not rows:
         return None
@@ -158,7 +226,7 @@ def headroom(rows: Sequence[Headroom]) -> Plot | None:
     ]
     limit = {"name": "fp16's max", "mode": "lines", "line": {"color": RED, "dash": "dash"}}
     traces.append(go.Scatter(x=[rows[0].limit] * 2, y=[-0.5, len(rows) - 0.5], **limit))
-    labels = [escape(row.component if len(row.component) < 26 else "…" + row.component[-24:]) for row in rows]
+    labels = [_short(row.component) for row in rows]
     axes = {"xaxis": {"type": "log", "title": "largest half value"}, "yaxis": {"tickvals": places, "ticktext": labels}}
     return _plot("", traces, 120 + 24 * len(rows), **axes)
 

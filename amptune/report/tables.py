@@ -12,9 +12,20 @@ _LABELS = {
     "peak_memory_gb": "peak GB (measured)",
     "counted_memory_gb": "tensor GB (counted)",
 }
-_ALWAYS = ("status", "precision", "lr", "batch_size", "gpus", "fp32", "half_share", "backend")
+_ALWAYS = (
+    "status",
+    "precision",
+    "lr",
+    "batch_size",
+    "gpus",
+    "fp32",
+    "half_share",
+    "backend",
+    "loss_before",
+    "loss_after",
+)
 _TRIAL_COLUMNS = (
-    "study trial stage precision lr batch_size gpus regions outcome cause steps half_share "
+    "study trial stage precision lr batch_size gpus regions outcome cause steps loss_before loss_after half_share "
     "samples_per_second peak_memory_gb counted_memory_gb"
 )
 
@@ -36,6 +47,7 @@ def comparison_table(frame: pd.DataFrame) -> Table:
         if set(cells) != {"-"} and (wanted or (context and (differs or len(frame) == 1)) or name == "status"):
             rows.append([_label(name) + " *" * differs, *cells])
     rows.append(["stable trials (95% interval)", *rates])
+    rows.append(["stable, yet the loss rose", *map(str, frame["rising_trials"])])
     return ["* differs" if len(frame) > 1 else "", *map(str, frame["study"])], rows
 
 

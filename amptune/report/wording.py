@@ -43,6 +43,15 @@ def tested_line(result: Result) -> str:
     )
 
 
+def loss_line(loss_before: float, loss_after: float) -> str:
+    before, after = f"{loss_before:.3g}", f"{loss_after:.3g}"
+    return (
+        f"stayed at {before}"
+        if before == after
+        else f"{'fell' if loss_after < loss_before else 'rose'} from {before} to {after}"
+    )
+
+
 def backend_line(result: Result) -> str:
     if result.backend == "cuda":
         return f"measured on {result.machine.hardware}"

@@ -40,24 +40,25 @@ class TrainingFault(RuntimeError):
 
 
 class Guard:
-    """Watches a training for what a short trial cannot see.
-
-        guard = amptune.Guard(model, "guard", scaler=scaler)
-        for batch in loader:
-            with guard.step(batch), torch.autocast("cuda"):
-                losses = guard.check(compute_losses(model, batch))
-            ...  # backward and optimizer, as before
+    """Watches a training for what a short trial cannot see, and saves the first step that goes wrong.
 
     `batch` is what the workload's `Task.losses` takes. Under DDP every rank makes a guard and calls `check`.
     `check` costs one host sync. Without a scaler the gradients cost a second, where a scaler would have its own.
 
     Args:
+        model: The model that is trained.
         folder: Where steps are saved.
         scaler: The GradScaler, to notice its scale collapsing.
-        on_fault: "stop" raises `TrainingFault` on every rank; "warn" prints and goes on.
+        on_fault: "stop" raises `TrainingFault` on every rank; "warn" prints, once for each run of bad steps,
+            and goes on.
         max_gb: The most that `folder` may hold. Earlier files are kept, since the first fault matters most.
         zero_steps: How long a term that was not zero must stay exactly zero.
         spec: Named in the command that is printed.
+
+    Example:
+        guard = amptune.Guard(model, "guard")
+        with guard.step(batch), torch.autocast("cuda"):
+            terms = guard.check(losses(model, batch))
     """
 
     def __init__(

@@ -30,14 +30,23 @@ _thread = threading.local()  # .resume: the autocasts that a body-only region ha
 def apply(model: Model, allowlist: Entries) -> Model:
     """Keep the allowlist's components in fp32, in place; ordinary `torch.autocast` then honours it.
 
-    `allowlist` is a file or a list of entries. Checkpoint keys stay as they are, and the regions follow
-    the model through deepcopy and pickling. A function region holds for every caller in the process.
-    An entry that matches nothing raises `AmptuneError`, and leaves the model unchanged.
+    Checkpoint keys stay as they are, and the regions follow the model through deepcopy and pickling.
+    A function region holds for every caller in the process.
+
+    Args:
+        model: Before or after it is wrapped for DistributedDataParallel or `torch.compile`.
+        allowlist: A stable result, a study folder, an allowlist file, or a list of entries.
+
+    Returns:
+        The same model.
+
+    Raises:
+        AmptuneError: An entry matches nothing. The model is then unchanged.
+
+    Example:
+        amptune.apply(model, [{"module": "0"}])
     """
-    if isinstance(allowlist, str | os.PathLike):
-        regions = allowlist_file.read(Path(allowlist).expanduser())
-    else:
-        regions = tuple(Region.parse(entry) for entry in allowlist)
+    regions = _regions_of(allowlist)
     root = unwrap(model)
     targets = [(region, _targets(root, region)) for region in regions]
     for region, found in targets:
@@ -49,8 +58,26 @@ def apply(model: Model, allowlist: Entries) -> Model:
     return model
 
 
+def _regions_of(allowlist: Any) -> tuple[Region, ...]:
+    if (status := getattr(allowlist, "status", None)) is not None:  # a result, whose class needs pydantic
+        if status != "stable":
+            raise AmptuneError(f"this result is {status}, so it has no allowlist: `amptune.search` finds one")
+        return tuple(allowlist.config.fp32)
+    if not isinstance(allowlist, str | os.PathLike):
+        return tuple(Region.parse(entry) for entry in allowlist)
+    path = Path(allowlist).expanduser()
+    return allowlist_file.read(path / allowlist_file.ALLOWLIST_FILE if path.is_dir() else path)
+
+
 def remove(model: nn.Module) -> None:
-    """Undo `apply`."""
+    """Take all of a model's regions away again, in place. Its function regions end for every caller.
+
+    Args:
+        model: One that `apply` was given. Any other is left as it is.
+
+    Example:
+        amptune.remove(model)
+    """
     root = unwrap(model)
     for region in vars(root).pop(_APPLIED, _Applied(())).regions:
         for target in _targets(root, region):

@@ -1,7 +1,8 @@
 """Turn a file into a `Spec`, or into errors that give file, line, key and fix."""
 
+import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,6 +14,7 @@ from amptune.formats.allowlist import regions_at
 from amptune.formats.files import encodable, relative
 from amptune.formats.yaml_text import Document
 from amptune.spec.command import as_command, name_of, split_variables
+from amptune.spec.functions import reference_to
 from amptune.spec.model import Spec, WorkloadSpec, file_of
 
 _USUAL_NAMES = {"learning_rate": "lr", "min": "low", "max": "high", "n_trials": "trials", "dtype": "precision"}
@@ -24,11 +26,39 @@ def load_spec(path: Path, find: Callable[[Path], Path] | None = None) -> tuple[S
     Paths are relative to the spec, unless `find` is there to say where they lead.
     """
     path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    document = yaml_text.read(path)
+    return _completed(yaml_text.read(path), path.absolute().parent, path.stem, find)
+
+
+def spec_of_mapping(keys: Mapping[str, Any], functions: Path) -> tuple[Spec, Document]:
+    """For a spec that is given in Python. Its paths are relative to the present folder.
+
+    A function that cannot be imported is stored in the folder `functions`.
+    """
+    data, name = dict(keys), "study"
+    if isinstance(data.get("workload"), Mapping):
+        data["workload"] = workload = dict(data["workload"])
+        for key, value in workload.items():
+            if callable(value) and key in ("factory", "setup"):
+                workload[key] = reference_to(value, key, functions)
+                name = workload[key].rpartition(":")[2] if key == "factory" else name
+            elif isinstance(value, os.PathLike):
+                workload[key] = os.fspath(value)
+        if "factory" in workload:
+            workload.setdefault("kind", "torch")
+    spec, document = _completed(Document("the spec", data), Path.cwd(), name, None)
+    try:
+        json.dumps(spec.model_dump(include={"base": {"overrides"}, "space": {"overrides"}}))
+    except TypeError as error:
+        raise AmptuneError(f"overrides must be values that a YAML file could hold: {error}") from None
+    return spec, document
+
+
+def _completed(
+    document: Document, folder: Path, name: str, find: Callable[[Path], Path] | None
+) -> tuple[Spec, Document]:
     spec = from_document(document)
-    folder = path.absolute().parent
     if "name" not in spec.model_fields_set:
-        spec = spec.model_copy(update={"name": encodable(path.stem)})
+        spec = spec.model_copy(update={"name": encodable(name)})
 
     def absolute(key: str, given: str) -> str:
         try:

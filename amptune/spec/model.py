@@ -1,4 +1,4 @@
-"""The keys of a spec. docs/spec.md describes each."""
+"""The keys of a spec. docs/keys.md is generated from the line under each."""
 
 import math
 import shlex
@@ -12,6 +12,7 @@ from amptune.spec.settings import Count, Frozen, Number, Positive, Precision, Re
 
 T = TypeVar("T")
 
+PICKLED = ".pickle"  # the ending of a file that holds a function which has no import path
 DATA_SHARE = 0.1  # of budget.minutes, at most, for one pass over the data
 
 
@@ -63,12 +64,19 @@ class WorkloadSpec(Section):
     kind: Annotated[
         Literal["torch", "mmdet", "mmengine", "detectron2", "script"], BeforeValidator(lambda v: str(v).lower())
     ]
+    """`script`, `torch` for a Task, `mmdet`, `mmengine` or `detectron2`."""
     factory: str | None = None
+    """For `torch`: the function that returns your Task, as `task.py:build` or `pkg.mod:build`."""
     config: str | None = None
+    """For mmengine and detectron2: your config file."""
     setup: str | None = None
+    """A function that is called first, as `file.py:function`."""
     checkpoint: str | None = None
+    """The weights that trials start from. They are not written into the result."""
     command: str | None = None
-    folder: str | None = None  # that the command runs from
+    """Your training command, as one line or a list of words."""
+    folder: str | None = None
+    """Where the command runs. The default is the spec's folder."""
 
     @field_validator("command", mode="before")
     @classmethod
@@ -106,12 +114,19 @@ class Base(Section):
     """`Settings` as written, before the workload has supplied its defaults."""
 
     precision: Precision | None = None
+    """`fp32`, `tf32`, `fp16`, `bf16`, `pure-fp16` or `pure-bf16`. The default is the workload's own, or `fp16`."""
     lr: Positive | None = None
+    """The learning rate. The default is the workload's own; a Task has none."""
     batch_size: Count | None = None
+    """The total over all GPUs. The default is the workload's own; a Task has none."""
     gpus: Count = 1
+    """How many GPUs you train on."""
     loss_weights: dict[str, Weight] = {}
+    """Multipliers on loss terms, by name or glob. Where several match, they multiply."""
     overrides: dict[str, Any] = {}
+    """Dotted config keys, a command's placeholders, or the factory's keyword arguments."""
     fp32: tuple[RegionEntry, ...] = ()
+    """Regions that are in force already."""
 
     @model_validator(mode="after")
     def _divides(self) -> "Base":
@@ -128,23 +143,38 @@ class Base(Section):
 
 class Space(Section):
     precision: Choices[Precision] | None = None
+    """A list, in order of preference."""
     lr: Range | None = None
+    """`{low: ..., high: ...}`. It also lets the rate follow the batch size."""
     loss_weights: dict[str, Range] = {}
+    """A range for each name or glob, as in `{"*loss_mask": {low: 0.25, high: 2}}`."""
     batch_size: Choices[Count] | None = None
+    """A list of batch sizes."""
     gpus: Choices[Count] | None = None
+    """A list of GPU counts."""
     overrides: dict[str, Choices[Any]] = {}
+    """Any other key, with its list of choices."""
 
 
 class Budget(Section):
     trials: Count = 20
+    """How many trials may repair or map. Controls, examinations and the confirmation come on top."""
     steps: Count = 50
+    """The length of a trial. The confirmation runs three times as long."""
     minutes: Positive | None = None
+    """The time for one whole invocation, which is planned to fit."""
     memory_gb: Positive | None = None
+    """One GPU's memory. Without a GPU it is held against counted tensors."""
     scan_seconds: Positive = 30.0
+    """The most time for the scan of the data, and again for each precision's sweep."""
     hang_seconds: Positive | None = None
-    first_step_seconds: Positive = 300.0  # for a script to reach its optimizer
-    thorough: bool = False  # also run the trials that cannot change the answer
-    patch: bool = True  # turn the cure into a source patch
+    """How long a trial may make no progress. The default is 20 times the inspection, and at least 30."""
+    first_step_seconds: Positive = 300.0
+    """How long a script may take to reach its first optimizer step."""
+    thorough: bool = False
+    """Also examine the later precisions, and try twice your rate."""
+    patch: bool = True
+    """Turn the cure into a source patch."""
 
     def data_seconds(self) -> float:
         """For one pass over the data: the scan, or a sweep."""
@@ -153,21 +183,30 @@ class Budget(Section):
 
 class Slurm(Section):
     partition: Line | None = None
+    """The default is the cluster's."""
     account: Line | None = None
-    gpus_per_node: Annotated[int, Field(ge=0), Number] = 8  # 0 asks for no GPU: trials are emulated
+    """The default is the cluster's."""
+    gpus_per_node: Annotated[int, Field(ge=0), Number] = 8
+    """The most that a node has. A trial takes as few nodes as hold its count. With 0, trials are emulated."""
     cpus_per_task: Count = 4
+    """A task is one rank."""
     mem_gb: Positive | None = None
+    """For each node. The default is the cluster's."""
     minutes: Count = 60
+    """The time limit of one job."""
     sbatch: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], Line | int | bool] = {}
+    """Further options, as in `{qos: short}`. `true` gives the bare flag, and `false` leaves it out."""
 
 
 class Spec(Section):
     name: str = "study"
+    """The study goes to `studies/<name>/`. The default is the name of the file, the script or the factory."""
     workload: WorkloadSpec
     base: Base = Base()
     space: Space = Space()
     budget: Budget = Budget()
     seed: Annotated[int, Field(ge=0, lt=2**31), Number] = 0
+    """For the weights, the batches and the search."""
     slurm: Slurm | None = None
 
     @field_validator("name")
@@ -181,4 +220,4 @@ class Spec(Section):
 def file_of(reference: str) -> Path | None:
     """The file in `task.py:build`; None for `pkg.mod:build`."""
     where = reference.rpartition(":")[0]
-    return Path(where) if where.endswith(".py") else None
+    return Path(where) if where.endswith((".py", PICKLED)) else None

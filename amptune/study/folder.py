@@ -10,13 +10,13 @@ from pydantic import BaseModel, ValidationError
 from amptune.errors import AmptuneError
 from amptune.formats.files import check_format, write_text
 from amptune.study.records import FORMAT, Finding, Manifest, News, Result, StepLog, TrialRecord
+from amptune.study.records import REPORT_FILE as REPORT_FILE
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
 STEPS = "steps.jsonl"
 NEWS = "news.jsonl"
 STABLE_FILE = "stable.yaml"
-REPORT_FILE = "report.html"
 
 
 class Damaged(AmptuneError):

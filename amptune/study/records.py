@@ -1,9 +1,14 @@
 """The records of a study. Their JSON is a stored format: add fields with defaults, never change one."""
 
+from collections.abc import Iterable
+from html import escape
+from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from amptune.errors import AmptuneError
 from amptune.formats.files import encodable
 from amptune.spec.command import BATCH_SIZES, placeholders
 from amptune.spec.model import Budget
@@ -11,6 +16,7 @@ from amptune.spec.settings import RegionEntry, Settings
 from amptune.study.patches import Patch
 
 FORMAT = 1
+REPORT_FILE = "report.html"
 # A loss is measured against its starting value, but never against less than this: from a converged
 # checkpoint the first steps can multiply a tiny loss by thousands, harmlessly.
 LOSS_UNIT = 1.0
@@ -84,6 +90,15 @@ class Headroom(Record):
         return self.limit / max(self.start, self.end)
 
 
+class LayerRange(Record):
+    """The magnitudes that one module or function computes with in fp32, in a forward pass."""
+
+    component: str
+    low: float
+    high: float
+    in_region: bool = False
+
+
 class StepLog(Record):
     step: int
     lr: float
@@ -117,6 +132,7 @@ class TrialRecord(Record):
     waiting_share: float | None = None  # of that time, spent waiting for the loader
     peak_memory_gb: float | None = None  # measured on CUDA, counted from tensors elsewhere
     headroom: tuple[Headroom, ...] = ()
+    ranges: tuple[LayerRange, ...] = ()
     samples_swept: int = 0
     evaluated: bool = False  # an evaluation-mode pass was compared too
     untested: tuple[str, ...] = ()  # checks that could not be made, and why
@@ -130,6 +146,14 @@ class TrialRecord(Record):
         return not (self.killed or cramped or self.outcome in ("hang", "crash", "out-of-memory", "untested"))
 
     @property
+    def losses(self) -> tuple[float, float] | None:
+        """The sum of its unweighted terms, before and after."""
+        if not (self.loss_before and self.loss_after):
+            return None
+        before, after = (sum(map(fmean, terms.values())) for terms in (self.loss_before, self.loss_after))
+        return before, after
+
+    @property
     def stable(self) -> bool:
         return self.outcome == "stable"
 
@@ -138,6 +162,13 @@ class TrialRecord(Record):
         """The fault that ended the trial."""
         faults = (f for f in self.findings if f.severity == "fault" and f.cured_by is None)
         return None if self.stable else next(faults, None)
+
+
+def longest_losses(records: Iterable[TrialRecord], settings: Settings) -> dict[str, float]:
+    """`loss_before` and `loss_after` of the longest trial of these settings, whatever its regions."""
+    alike = [r for r in records if r.losses and r.settings.but(fp32=()) == settings.but(fp32=())]
+    longest = max(alike, key=lambda record: record.steps, default=None)
+    return dict(zip(("loss_before", "loss_after"), longest.losses or ())) if longest else {}
 
 
 class News(Record):
@@ -253,6 +284,27 @@ class Choice(Record):
 
 
 class Result(Record):
+    """What `search` and `diagnose` return, and what `result.json` holds. In Jupyter it shows its report.
+
+    Attributes:
+        status: "stable", "unstable", "inconclusive", or after a first look "nothing-found".
+        summary: The verdict in a sentence.
+        config: The settings to train with, with the regions in `config.fp32`. None if a search found none.
+        findings: What went wrong. Each has a `kind`, a `place`, a `message` and its `advice`.
+        loss_before: The sum of the unweighted loss terms on fixed batches, at the first weights.
+        loss_after: The same after the longest trial of `config`.
+        half_share: The share of the matrix FLOPs that run in half precision.
+        untested: What the verdict does not cover.
+        patches: The cure as changes of the source. Each has its diff in `text`.
+        exit_status: What the command would exit with.
+        study: The study's folder, or None after `diagnose`.
+
+    Example:
+        result = amptune.search("base.yaml")
+        if result.status == "stable":
+            amptune.apply(model, result)
+    """
+
     format: int = FORMAT
     name: str
     status: Status
@@ -277,8 +329,33 @@ class Result(Record):
     resume_command: str | None = None  # the same, going on from a checkpoint of the user's earlier run
     patches: tuple[Patch, ...] = ()  # that together do without the allowlist
     no_patch: str | None = None  # why there are none, if they were looked for
+    loss_before: float | None = None
+    loss_after: float | None = None
+    ranges: tuple[LayerRange, ...] = ()
     machine: Machine
     seconds: float = 0.0
+    study: Path | None = Field(default=None, exclude=True)
+
+    def __fspath__(self) -> str:
+        if self.study is None:
+            raise AmptuneError("this result has no study folder: `diagnose` keeps none, and `search` does")
+        return str(self.study)
+
+    def __repr__(self) -> str:
+        count = len(self.findings)
+        return f"<Result {self.name!r}, {self.status}: {self.summary}; {count} finding{'s' * (count != 1)}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        if self.study is not None and (report := self.study / REPORT_FILE).is_file():
+            page = escape(report.read_text("utf-8"))
+            style = "width: 100%; height: 720px; border: 0"
+            return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="{style}"></iframe>'
+        parts = ((f"{f.kind}  {f.place}", f.source, f.message, f.advice) for f in self.findings)
+        found = ["\n    ".join(filter(None, lines)) for lines in parts]
+        text = "\n\n".join([*found, f"{self.status.upper()}  {self.name}: {self.summary}"])
+        return f"<pre>{escape(text)}</pre>"
 
     @property
     def exit_status(self) -> int:

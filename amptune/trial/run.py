@@ -15,6 +15,7 @@ from amptune.diagnosis.causes import does_not_repeat
 from amptune.diagnosis.cure.search import Cure, FailedStep, extend
 from amptune.diagnosis.headroom import LIMIT, TREND_BELOW
 from amptune.diagnosis.probe import probe
+from amptune.diagnosis.ranges import ranges_in
 from amptune.diagnosis.replay import ModelStep, Snapshot
 from amptune.diagnosis.step import Regions
 from amptune.diagnosis.twin import Comparison, Twins
@@ -74,6 +75,7 @@ class Trial:
         assert self.can_go_on and self.loop is not None and plan.begins_as == self.plan.steps
         self.plan, self._earlier, self._paused, self.can_go_on = plan, earlier, self.loop, False
         self.loop.last = plan.steps
+        self.measured.pop("ranges", None)
         return self.run()
 
     def run(self, saved: Sequence[ModelStep] = ()) -> TrialRecord:
@@ -135,6 +137,9 @@ class Trial:
         self.reporter.doing(f"comparing {len(steps)} batches with fp32, at the first weights")
         if not (verdict := self._probe(steps)):
             self.untrained[self.cure.regions] = self.compared
+        shown = self.cure.failed[0].step if self.cure.failed else steps[0]
+        if self.plan.steps and self.twins.of(shown).ok:
+            self.measured["ranges"] = ranges_in(shown, (*self.live.settings.fp32, *self.cure.regions))
         return verdict
 
     def _batches(self, batch_size: int) -> tuple[list[BatchId], list[BatchId]]:

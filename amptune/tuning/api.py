@@ -6,11 +6,11 @@ import re
 import shlex
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from amptune.errors import AmptuneError
 from amptune.formats.files import digest
@@ -20,7 +20,7 @@ from amptune.launch.protocol import Launcher
 from amptune.launch.slurm import SlurmLauncher
 from amptune.launch.supervisor import OutOfTime, Supervisor
 from amptune.spec import Space, Spec, load_spec
-from amptune.spec.loading import spec_of_command
+from amptune.spec.loading import spec_of_command, spec_of_mapping
 from amptune.study import folder as study_folder
 from amptune.study.folder import StudyFolder
 from amptune.study.ownership import OwnFiles, clear_job, is_result
@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     from amptune.tuning.runner import Runner
 
 PathLike = str | os.PathLike[str]
-Source = PathLike | Sequence[str]  # a spec's path, or the words of a training command
+Source = PathLike | Mapping[str, Any] | Sequence[str]  # a spec's path, its keys, or the words of a training command
+
+FUNCTIONS = ".functions"  # beside the studies, so that one which is set aside still finds its own
 
 
 def search(
@@ -51,15 +53,31 @@ def search(
     progress: Progress | None = None,
     launcher: Launcher | None = None,
 ) -> Result:
-    """Search for a stable config, and write the study to `out` (default `studies/<name>/`).
+    """Search for a stable config and the regions that it needs, and write a study. Run again, it resumes.
 
-    `spec` is the path of a spec, or a training command as a list of words. Run again, it resumes;
-    with `fresh` it moves the earlier study to a folder beside it, and starts anew.
-    `jobs` trials run side by side, and `replay` lists files from `Guard` that the allowlist must cover.
-    `minutes` and `thorough` set those keys of the spec's budget.
-    A `launcher` that several searches share saves each its start-up. Bad input raises `AmptuneError`.
+    Args:
+        spec: The path of a spec, the same keys as a dict, or a training command as a list of words. In a dict,
+            `workload.factory` may be a function, also one that is defined in a notebook.
+        out: The study's folder. The default is `studies/<name>/`.
+        jobs: How many trials run side by side.
+        replay: Files from `Guard`, whose steps the allowlist must cover too.
+        fresh: Move the earlier study to a folder beside it, and start anew.
+        minutes: Plan the search to fit this time.
+        thorough: Also examine the later precisions, and try twice the learning rate.
+        progress: Hears of each step of the search. By default that goes to the logger "amptune".
+        launcher: Starts the trials. One that several searches share saves each its start-up.
+
+    Returns:
+        The result, which stands for its study wherever one is asked for.
+
+    Raises:
+        AmptuneError: The input is bad, or the folder holds a study of something else.
+
+    Example:
+        result = amptune.search({"workload": {"factory": build}, "base": {"lr": 1e-3, "batch_size": 16}})
+        print(result.status, result.findings)
     """
-    loaded, document = _load(spec, minutes, thorough)
+    loaded, document = _load(spec, study_path("study", out).absolute().parent / FUNCTIONS, minutes, thorough)
     if jobs < 1:
         raise AmptuneError("jobs must be at least 1")
     folder, progress = StudyFolder(study_path(loaded.name, out).absolute()), progress or Progress()
@@ -69,7 +87,7 @@ def search(
         supervising(loaded, jobs, launcher) as supervisor,
         Narrator(progress) as narrator,
     ):
-        if not isinstance(spec, str | os.PathLike) and (known := recognised(loaded, supervisor)) is not loaded:
+        if _is_command(spec) and (known := recognised(loaded, supervisor)) is not loaded:
             loaded = known
             OwnFiles(folder, outputs_of(loaded.workload.kind)).refuse_foreign()
         own = OwnFiles(folder, outputs_of(loaded.workload.kind))
@@ -79,6 +97,8 @@ def search(
         try:
             return _run(loaded, document, folder, supervisor, jobs, replay, narrator, own)
         except resume.OtherStudy as error:
+            if isinstance(spec, Mapping):
+                raise AmptuneError(f"{error}\nTo set that study aside and search again, pass fresh=True") from None
             options = [*["--out", out] * (out is not None), *["--jobs", jobs] * (jobs > 1)]
             options += [*["--minutes", minutes] * (minutes is not None), *["--thorough"] * thorough]
             options += [word for file in replay for word in ("--replay", file)]
@@ -107,11 +127,24 @@ def diagnose(
     progress: Progress | None = None,
     launcher: Launcher | None = None,
 ) -> Result:
-    """Judge the base config as it is, or the step that `Guard` saved in `replay`. `out` gets `result.json`.
+    """Judge the base config as it is, and explain what is wrong with it. No study is kept.
 
-    `quick` compares a few batches with fp32 and trains nothing. Its status is "nothing-found" at best.
+    Args:
+        spec: As for `search`.
+        out: A folder to write `result.json` to.
+        replay: A file from `Guard`. Only the step in it is judged.
+        quick: Compare a few batches with fp32, and train nothing. The status is then "nothing-found" at best.
+        minutes: Plan the trials to fit this time.
+        progress: As for `search`.
+        launcher: As for `search`.
+
+    Returns:
+        The result.
+
+    Example:
+        for finding in amptune.diagnose("base.yaml", quick=True).findings:
+            print(finding.place, finding.message)
     """
-    loaded, document = _load(spec, minutes)
     if quick and replay is not None:
         raise AmptuneError("a replay is one step already: leave out --quick")
     target = None if out is None else StudyFolder(Path(out).expanduser())
@@ -119,12 +152,14 @@ def diagnose(
         raise AmptuneError(f"{out} is a study, whose result.json must stay: give another --out")
     if target is not None and os.path.lexists(target.result_file) and not is_result(target.result_file):
         raise AmptuneError(f"{target.result_file} is not a result of amptune's: give another --out, or move it")
-    with (
-        scratch_folder(loaded) as scratch,
-        supervising(loaded, 1, launcher) as supervisor,
-        Narrator(progress or Progress()) as narrator,
-    ):
-        loaded = loaded if isinstance(spec, str | os.PathLike) else recognised(loaded, supervisor)
+    with ExitStack() as stack:
+        shared = Path.cwd() if isinstance(spec, Mapping) and spec.get("slurm") else None
+        functions = stack.enter_context(tempfile.TemporaryDirectory(prefix=".amptune-", dir=shared))
+        loaded, document = _load(spec, Path(functions), minutes)
+        scratch = stack.enter_context(scratch_folder(loaded))
+        supervisor = stack.enter_context(supervising(loaded, 1, launcher))
+        narrator = stack.enter_context(Narrator(progress or Progress()))
+        loaded = recognised(loaded, supervisor) if _is_command(spec) else loaded
         alone = loaded.model_copy(update={"space": Space()})
         replays = [] if replay is None else [replay]
         result = _run(alone, document, StudyFolder(scratch), supervisor, 1, replays, narrator, None, quick)
@@ -133,12 +168,21 @@ def diagnose(
     return result
 
 
-def _load(spec: Source, minutes: float | None, thorough: bool = False) -> tuple[Spec, Document]:
+def _is_command(spec: Source) -> bool:
+    return not isinstance(spec, str | os.PathLike | Mapping)
+
+
+def _load(spec: Source, functions: Path, minutes: float | None, thorough: bool = False) -> tuple[Spec, Document]:
     if minutes is not None and not 0 < minutes < math.inf:
         raise AmptuneError(f"minutes must be a number above 0, not {minutes}")
-    loaded, document = (
-        load_spec(Path(spec)) if isinstance(spec, str | os.PathLike) else spec_of_command(list(map(os.fspath, spec)))
-    )
+    if isinstance(spec, str | os.PathLike):
+        loaded, document = load_spec(Path(spec))
+    elif isinstance(spec, Mapping):
+        loaded, document = spec_of_mapping(spec, functions)
+    elif isinstance(spec, Sequence):
+        loaded, document = spec_of_command(list(map(os.fspath, spec)))
+    else:
+        raise AmptuneError(f"a spec is a path, a dict, or a command as a list of words, not a {type(spec).__name__}")
     changes = {"minutes": minutes or loaded.budget.minutes, "thorough": thorough or loaded.budget.thorough}
     return loaded.model_copy(update={"budget": loaded.budget.model_copy(update=changes)}), document
 
@@ -171,7 +215,7 @@ def inspect(
         if reply.error is not None:
             raise (
                 document.error(reply.key, reply.error)
-                if reply.key and document and document.lines
+                if reply.key and document and document.data
                 else AmptuneError(reply.error)
             )
         return reply

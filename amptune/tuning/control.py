@@ -38,6 +38,7 @@ def run_control(runner: Runner, settings: Settings) -> Control:
         record = runner.run(runner.plans.control(settings))
     compressed = runner.facts.warmup_steps > warmup_steps(runner.plans.steps)
     if too_fast(runner, record) and compressed:
+        runner.progress.say("the shortened warm-up may be to blame, so a slower one is tried")
         slower = runner.run(runner.plans.control(settings, steps=SLOWER_WARMUP * runner.plans.steps))
         if slower.stable:  # the short warm-up was to blame, so every later trial takes the long one
             runner.plans.steps *= SLOWER_WARMUP
@@ -49,9 +50,9 @@ def run_control(runner: Runner, settings: Settings) -> Control:
     gain = runner.learning.gain(record)
     too_slow = abs(gain.share) < STALLED
     for power in (1, 2):  # a rate that is far off leaves its neighbours as useless as itself
-        other = runner.run(
-            runner.plans.control(settings.but(lr=settings.lr * (HIGHER if too_slow else LOWER) ** power))
-        )
+        rate = settings.lr * (HIGHER if too_slow else LOWER) ** power
+        runner.progress.say(f"at your rate the loss {gain}, which is little, so fp32 also tries a rate of {rate:.3g}")
+        other = runner.run(runner.plans.control(settings.but(lr=rate)))
         if not other.stable:
             break
         if fault := runner.learning.shortfall(record, other):

@@ -32,7 +32,7 @@ def publish(runner: Runner, result: Result, own: OwnFiles) -> Result:
         write_text(runner.folder.path / REPORT_FILE, study_page(runner.folder))
     for copy in edited:
         runner.progress.say(f"{copy.stem} had been edited, and is kept as {copy}")
-    return result
+    return result.model_copy(update={"study": runner.folder.path})
 
 
 def emit(runner: Runner, result: Result) -> Result:

@@ -1,8 +1,11 @@
 """Put what a search found into a `Result`."""
 
+from typing import Any
+
+from amptune.formats.allowlist import LOOP
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
-from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord
+from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord, longest_losses
 from amptune.tuning.learning import DOUBTFUL
 from amptune.tuning.search import Search
 from amptune.tuning.space import same_but_rate
@@ -44,7 +47,9 @@ def conclude(search: Search, seconds: float) -> Result:
     edge = _edge(search, config if status == "stable" else None)
     if edge is not None:
         findings = [_with_edge(finding, edge, search) for finding in findings]
+    losses: dict[str, Any] = longest_losses(runner.records, config or base)
     return Result(
+        **losses,
         name=runner.spec.name,
         status=status,
         backend=runner.facts.machine.backend,
@@ -62,6 +67,7 @@ def conclude(search: Search, seconds: float) -> Result:
         edge=edge,
         choices=_choices(search),
         headroom=next((r.headroom for r in reversed([*filter(None, [final]), *evidence]) if r.headroom), ()),
+        ranges=next((r.ranges for r in (*evidence, *search.examined()) if r.ranges), ()),
         trial=measured.number if measured else None,
         machine=runner.facts.machine,
         seconds=round(seconds, 1),
@@ -126,6 +132,12 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
         )
         advice = "use more workers (in a Task, `workers`), or do less work for each sample"
         found.append(Finding(kind="slow-loader", severity="warning", message=message, advice=advice))
+    if nameless := [
+        r for r in (final.settings.fp32 if final else ()) if r != LOOP and r.target.startswith("__main__.")
+    ]:
+        message = f"{' and '.join(map(str, nameless))} can be found only where it is defined, as in this notebook"
+        advice = "if you train elsewhere, move the function into a module and search again"
+        found.append(Finding(kind="unimportable", severity="warning", message=message, advice=advice))
     distinct: dict[object, Finding] = {}
     for finding in sorted(found, key=lambda finding: finding.severity):
         distinct.setdefault(finding.identity, finding)

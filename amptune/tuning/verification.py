@@ -27,9 +27,20 @@ from amptune.worker.jobs import Job
 
 
 def verify(study: PathLike, *, steps: int = 10, launcher: Launcher | None = None) -> Verification:
-    """Train `steps` iterations from a study's emitted files, and compare steps with their twins under them.
+    """Train from a study's emitted files in a fresh process, and compare steps with their twins under them.
 
     The files must also still say what the search found.
+
+    Args:
+        study: A stable result of `search`, or its folder.
+        steps: How many iterations to train for.
+        launcher: As for `search`.
+
+    Returns:
+        An object whose `passed` says whether all is well, and whose `checks` say what was looked at.
+
+    Example:
+        assert amptune.verify(result).passed
     """
     folder = StudyFolder.existing(Path(study))
     result = folder.result()

@@ -1,12 +1,17 @@
 """Import the function that a spec names."""
 
 import importlib
+import linecache
+import pickle
 import sys
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from amptune.errors import AmptuneError, suggest
-from amptune.spec.model import file_of
+from amptune.runtime.functions import live_functions
+from amptune.spec.model import PICKLED, file_of
 
 
 def import_object(reference: str, key: str) -> Any:
@@ -17,6 +22,8 @@ def import_object(reference: str, key: str) -> Any:
     """
     module_name, _, name = reference.rpartition(":")
     file = file_of(reference)
+    if file is not None and file.suffix == PICKLED:
+        return _unpickled(file)
     if file is not None:
         module_name = file.stem
         if "." in module_name:
@@ -34,4 +41,19 @@ def import_object(reference: str, key: str) -> Any:
         found = getattr(found, part)
     if not callable(found):
         raise AmptuneError(f"{key}: {name} is a {type(found).__name__}, not a function")
+    return found
+
+
+@cache
+def _unpickled(file: Path) -> Any:
+    """What it brings along from a notebook or a script becomes `__main__`, so that regions can name it."""
+    code, cells = pickle.loads(file.read_bytes())
+    linecache.cache.update(cells)
+    before = {id(function.__globals__) for function in live_functions()}
+    found = pickle.loads(code)
+    for home in (function.__globals__ for function in live_functions()):
+        if id(home) not in before and home.get("__name__") == "__main__":
+            sys.modules["__main__"] = main = ModuleType("__main__")
+            vars(main).update(home)
+            break
     return found

@@ -22,7 +22,8 @@ class Task:
         optimizer: `(parameters, lr) -> Optimizer`.
         collate: `(samples) -> batch`; torch's default collation if left out.
         schedule: `(optimizer) -> scheduler`, stepped once an iteration. Trials compress its warm-up and
-            then hold its peak. Without one they train at the full rate from the first step.
+            then hold its peak. Without one they train at the full rate from the first step, unless the
+            optimizer warms itself up.
         clip: A maximum gradient norm, or `(parameters) -> None`. Applied to unscaled gradients.
         validation: A dataset on which to judge learning; the training set if left out.
         sampler: `(dataset, batch_size, rank, world_size) -> iterable of index lists`: one rank's epoch, with
@@ -33,8 +34,12 @@ class Task:
             False says that you evaluate in fp32.
         describe: `(index) -> annotations`, cheaper than loading the sample, for the scan for hard samples.
         sample_name: `(index) -> file name`, for findings.
-        to_device: `(batch, device) -> batch`, if some tensors must stay on the host. All are moved if left out.
+        to_device: `(batch, device) -> batch`, if some tensors must stay on the host. If left out, all are moved,
+            in a copy of the batch. The lengths of packed sequences need no care.
         workers: Your DataLoader's `num_workers`. On a GPU, trials are timed with as many.
+
+    Example:
+        amptune.Task(model=model, dataset=dataset, losses=losses, optimizer=torch.optim.AdamW)
     """
 
     model: nn.Module

@@ -104,12 +104,3 @@ def test_a_newer_or_damaged_record_is_named(tmp_path, contents, message):
     (study / "trials/0001/trial.json").write_text(contents)
     with pytest.raises(amptune.AmptuneError, match=f"trial.json.*{message}"):
         amptune.trials(study)
-
-
-def test_the_python_examples_of_the_manual_run(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reports.md").read_text(), re.DOTALL)
-    scope = {}
-    for example in examples:
-        exec(example, scope)
-    assert len(examples) >= 2 and len(scope["study"].trials) == len(amptune.trials(B))

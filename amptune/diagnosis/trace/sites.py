@@ -126,6 +126,8 @@ def _from_chain(chain: list[Any]) -> Site:
 def is_users(filename: str) -> bool:
     """Whether a file is the workload's or its libraries', and not torch's, Python's or ours."""
     path = Path(filename)
+    if filename.startswith("<ipython-input-"):
+        return True
     if filename.startswith("<") or path.is_relative_to(Path(torch.__file__).parent):
         return False
     if path.is_relative_to(_PACKAGE):
