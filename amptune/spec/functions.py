@@ -2,37 +2,58 @@
 
 import hashlib
 import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from functools import reduce
+from io import BytesIO
 from pathlib import Path
+from types import CodeType
 from typing import Any
+
+import cloudpickle
 
 from amptune.errors import AmptuneError
 from amptune.formats.files import replacing
 from amptune.spec.model import PICKLED
 
 
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle would drop each function's file name, which a finding needs."""
+
+    def __init__(self, stream: BytesIO) -> None:
+        super().__init__(stream)
+        self.files: set[str] = set()
+
+    def reducer_override(self, obj: object) -> Any:
+        if not isinstance(obj, CodeType):
+            return super().reducer_override(obj)
+        self.files.add(obj.co_filename)
+        return marshal.loads, (marshal.dumps(obj, 2),)  # later versions give other bytes for the same code
+
+
 def reference_to(function: Callable[..., Any], key: str, folder: Path) -> str:
     """Its import path. One that has none, as in a notebook, is pickled into `folder` with all that it uses."""
-    import cloudpickle
-
     module, name = getattr(function, "__module__", "__main__"), getattr(function, "__qualname__", "")
     home = sys.modules.get(module)
     found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home)
     if module != "__main__" and found is function and getattr(home, "__spec__", None):
         return f"{module}:{name}"
     try:
-        code = cloudpickle.dumps(function)
+        (pickler := _Pickler(code := BytesIO())).dump(function)
     except Exception as error:
         raise AmptuneError(
             f"workload.{key} uses something that cannot be sent to a trial's process ({error}): "
             "create that inside the function"
         ) from error
     # A notebook's cells are in no file, and findings quote their lines.
-    cells = {file: entry for file, entry in linecache.cache.items() if entry[1:2] == (None,) and file.encode() in code}
-    data = pickle.dumps((code, cells))
+    cells = {
+        file: linecache.cache[file]
+        for file in sorted(pickler.files)
+        if file in linecache.cache and not Path(file).is_file()
+    }
+    data = pickle.dumps((code.getvalue(), cells))
     file = folder.absolute() / f"{hashlib.sha256(data).hexdigest()[:16]}{PICKLED}"
     with replacing(file) as stream:
         stream.write(data)

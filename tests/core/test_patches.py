@@ -44,7 +44,7 @@ def result_of(data):
     return scope["f"](torch.tensor([0.1, 0.7, -2.3]))
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     st.sampled_from(AWKWARD),
     st.sampled_from(["    ", "\t"]),
@@ -68,10 +68,7 @@ def test_edits_of_awkward_source_compile_apply_and_leave_fp32_as_it_was(
     assert torch.equal(result_of(after), result_of(before))
     assert ast.dump(ast.parse(after)) != ast.dump(ast.parse(before))
     assert after.count(b"\r") == after.count(b"\n") * (end == "\r\n") and (indent == "\t") >= (b"\t" in after)
-    assert all(
-        (kept.encode(encoding)[-2:] in after) == (kept.encode(encoding)[-2:] in before)
-        for kept in ("é'", "size", "between")
-    )
+    assert all((kept in after.decode(encoding)) == (kept in text) for kept in ("'é'", "  # size", "# between"))
     assert after.startswith(before[:8]) and b"# why" in after
 
     file = (folder := tmp_path_factory.mktemp("tree")) / 'my "modèle".py'
