@@ -60,6 +60,7 @@ class Clock(LocalLauncher, Progress):
         self.began, self.start_up = time.time(), 0.0
         self.first_finding: float | None = None
         self.estimate: float | None = None
+        self.answered: float | None = None  # if a patch was still to come
 
     @contextmanager
     def launch(self, folder: Path, ranks: int) -> Iterator[Running]:
@@ -78,6 +79,8 @@ class Clock(LocalLauncher, Progress):
 
     def say(self, text: str) -> None:
         print(f"  {time.time() - self.began:.0f} s: {text}", file=sys.stderr, flush=True)
+        if text.startswith("STABLE"):
+            self.answered = self.answered or self.seconds()
         if self.estimate is None and (match := re.search(r"will take about ([\d.]+) (\w+)", text)):
             self.estimate = float(match[1]) * _UNITS[match[2]]
 
@@ -129,6 +132,8 @@ def main(name: str, form: str, *only: str) -> None:
         step = statistics.fmean([before, alone(step_seconds, specs["task"], count)])
         figures = [f"search: {result.status} in {seconds / step:.0f} steps of {step:.2f} s, {result.steps_run} passes"]
         figures += [f"first finding: {clock.first_finding / step:.0f} steps"] if clock.first_finding else []
+        figures += [f"the answer, before its patch: {clock.answered / step:.0f} steps"] if clock.answered else []
+        figures += [f"{patch.file}: half share {patch.half_share:.3f}\n{patch.text}" for patch in result.patches]
         figures += [f"estimate: {clock.estimate:.0f} s for {wall:.0f} s ({clock.estimate / wall:.2f})"]
         print("\n".join(f"RESULT {name} {form}: {figure}" for figure in figures), flush=True)
 
