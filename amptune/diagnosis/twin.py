@@ -65,6 +65,7 @@ class Twins:
         self._twins: WeakKeyDictionary[Step, StepResult] = WeakKeyDictionary()
         self._floors: WeakKeyDictionary[Step, dict[tuple[int, bool], Gaps]] = WeakKeyDictionary()
         self._repeats: WeakKeyDictionary[Step, bool] = WeakKeyDictionary()
+        self._intended: set[tuple[Site, bool]] = set()  # where twins have made infinities, and in which pass
         self._fruitless = 0
         self._noise: Gaps = {}  # of single parameters, where no cause was found
         self._guilty: set[Quantity] = set()
@@ -128,10 +129,13 @@ class Twins:
         """An exception, or inf or NaN at a place where the twin makes none."""
         runs = half.result.forward_ok
         origins = [o for o in half.trace.nonfinite if o.op.backward == backward and not (o.is_mask and runs)]
-        if not origins and runs and not backward:
+        # A logarithm of 0 in a table of positions, say, which an earlier twin had too, needs no new trace of one.
+        familiar = all(not o.op.after_half and (o.op.site, False) in self._intended for o in origins)
+        if familiar and runs and not backward:
             return []
         twin = self._traced_twin(step, MIN_SCALE if backward and self.mode.scales_loss else self.scale)
         intended = {(origin.op.site, origin.op.backward) for origin in twin.trace.nonfinite}
+        self._intended |= intended
         own: dict[object, NonFinite] = {}
         for origin in sorted(origins, key=lambda origin: origin.is_mask):
             if (origin.op.site, origin.op.backward) not in intended and not (own and origin.is_mask):

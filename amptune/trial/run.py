@@ -204,7 +204,7 @@ class Trial:
         self._measured_with = self.cure.regions
         ordinary, hardest = self._batches(self.live.settings.batch_per_gpu)
         known_to_fit = self.plan.seen_before and not self.cure.regions
-        crowds = 0 if known_to_fit else min(sum(group.crowd for group in self.hard), 2)
+        crowds = 0 if known_to_fit or not self.plan.steps else min(sum(group.crowd for group in self.hard), 2)
         size = footprint.measure(self.live, self.start, [ordinary[0], *hardest[:crowds]])
         self.measured.update(half_share=size.half_share, peak_memory_gb=size.memory_gb)
         self.untested["memory"] = size.untested

@@ -22,7 +22,8 @@ PICKS = frozenset(
     """argmax argmin max min topk sort kthvalue median nms multinomial lift_fresh gt ge lt le eq ne
     max_pool2d_with_indices max_pool3d_with_indices""".split()
 )
-ROUNDS = frozenset("round floor ceil trunc sign sgn heaviside floor_divide bucketize searchsorted".split())
+_TO_WHOLE = frozenset("round floor ceil trunc".split())
+ROUNDS = _TO_WHOLE | frozenset("sign sgn heaviside floor_divide bucketize searchsorted".split())
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Choices:
         key = place, name, self._counts[place, name]
         if self._twin is None:
             self._made[key] = _Choice(scores, [t.to("cpu", copy=True) for t in results])
-        elif (theirs := self._twin._made.get(key)) and _is_tie(args, scores, results, theirs, rounds):
+        elif (theirs := self._twin._made.get(key)) and _is_tie(name, args, scores, results, theirs, rounds):
             self.settled += 1
             for own, other in zip(results, theirs.results):
                 own.copy_(other)
@@ -71,7 +72,9 @@ def _rounds(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return name in ROUNDS or (name == "div" and kwargs.get("rounding_mode") is not None)
 
 
-def _is_tie(args: Any, scores: torch.Tensor | None, results: list[torch.Tensor], twin: _Choice, rounds: bool) -> bool:
+def _is_tie(
+    name: str, args: Any, scores: torch.Tensor | None, results: list[torch.Tensor], twin: _Choice, rounds: bool
+) -> bool:
     if [t.shape for t in results] != [t.shape for t in twin.results]:
         return False
     if not (flips := sum(int((own.cpu() != other).sum()) for own, other in zip(results, twin.results))):
@@ -83,7 +86,9 @@ def _is_tie(args: Any, scores: torch.Tensor | None, results: list[torch.Tensor],
     peak = scores.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
     if not all(among_scores(peak, t.dtype) for t in tensors_in(args) if t.dtype in HALF):
         return False
-    return not rounds or (flips <= max(FLIPS * results[0].numel(), 2) and not is_whole(twin.scores))
+    # Where the type's own values lie close enough together, more flips only pass on a small error from upstream.
+    fine = name in _TO_WHOLE and args[0].dtype in HALF and peak * torch.finfo(args[0].dtype).eps <= FLIPS
+    return not rounds or ((fine or flips <= max(FLIPS * results[0].numel(), 2)) and not is_whole(twin.scores))
 
 
 def among_scores(peak: float, dtype: torch.dtype) -> bool:

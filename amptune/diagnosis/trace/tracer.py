@@ -51,6 +51,7 @@ class Op:
     low: float = 0.0  # of the finite values
     high: float = 0.0
     finite: bool = True
+    after_half: bool = False  # it, or something that fed it, is a half tensor
     flops: int = 0
     origin: "NonFinite | None" = None  # what made the infinities that it holds
     lost_constant: float | None = None  # an epsilon or clamp bound that its dtype cannot tell from 0 or 1
@@ -197,6 +198,7 @@ class Tracer(OperatorMode):
         earlier = self.writer(tensor) if tensor.numel() * tensor.element_size() < _bytes(tensor) else None
         self._writers[_storage(tensor)] = op
         self.ops.append(op)
+        op.after_half = op.half or any(parent.after_half for parent in op.parents)
         op.low, op.high = extent(tensor)
         if not (math.isfinite(op.low) and math.isfinite(op.high)):
             op.finite = False
