@@ -1,6 +1,7 @@
 """How long an answer takes, in plain fp32 steps of the same model: `python -m benchmarks.speed MODEL task|script`
 
-MODEL is t5_small, flan_t5_small or distilgpt2, or in mmdet's environment retinanet. Each search has the default budget.
+MODEL is t5_small, flan_t5_small or distilgpt2, or in mmdet's environment retinanet (800 px) or retinanet-SIZE. Each search
+has the default budget. A third word, such as `quick`, leaves the search out.
 """
 
 import re
@@ -101,8 +102,9 @@ def step_seconds(spec: Path, count: int) -> float:
 
 
 def write_specs(name: str, folder: Path) -> dict[str, Path]:
-    if name == "retinanet":
-        return {"task": subjects.full_retinanet(folder, 800, {})}
+    if name.startswith("retinanet"):
+        one_image = "train_dataloader.update(batch_size=1)\noptim_wrapper = dict(optimizer=dict(lr=2e-3))"
+        return {"task": subjects.full_retinanet(folder, int(name.partition("-")[2] or 800), {}, one_image)}
     (folder / "task.py").write_text(BUILD.format(name=name))
     (folder / "train.py").write_text(BUILD.format(name=name) + LOOP)
     specs = {
@@ -116,7 +118,7 @@ def write_specs(name: str, folder: Path) -> dict[str, Path]:
 
 def main(name: str, form: str, *only: str) -> None:
     with TemporaryDirectory() as folder, closing(Clock()) as clock:
-        specs, count = write_specs(name, Path(folder)), 3 if name == "retinanet" else 9
+        specs, count = write_specs(name, Path(folder)), 2 if name == "retinanet" else 9
         before = alone(step_seconds, specs["task"], count)
         clock.reset()
         status = amptune.diagnose(specs[form], quick=True, progress=clock, launcher=clock).status

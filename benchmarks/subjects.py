@@ -33,14 +33,14 @@ def _detector(name: str, size: int, folder: Path, budget: dict = BUDGET) -> Path
     return shrunk.write_spec(shrunk.mmdet_config(name, folder, coco.generate(folder / "coco"), size), budget=budget)
 
 
-def full_retinanet(folder: Path, size: int = 320, budget: dict = BUDGET) -> Path:
+def full_retinanet(folder: Path, size: int = 320, budget: dict = BUDGET, extra: str = "") -> Path:
     """The stock ResNet-50 model, unshrunk."""
     spec = _detector("retinanet", size, folder, budget)
     lines = (folder / "retinanet.py").read_text().splitlines()
     lines[1] = (
         "model = dict(backbone=dict(init_cfg=None, norm_eval=False))\noptim_wrapper = dict(optimizer=dict(lr=1e-5))"
     )
-    (folder / "retinanet.py").write_text("\n".join(lines))
+    (folder / "retinanet.py").write_text("\n".join([*lines, extra]))
     return spec
 
 

@@ -93,8 +93,8 @@ class Narrator:
         doing = self._doing
         if running is not None:
             doing = f"{_PURPOSES[running.plan.stage].format(**dict(running.plan.settings))}: {running.doing}"
-        left = f", about {in_words(self._left())} left" if running else ""
-        return f"{doing} ({in_words(self._elapsed())} so far{left})"
+        left = f", about {in_words(seconds)} left" if (seconds := self._left()) else ", which is longer than estimated"
+        return f"{doing} ({in_words(self._elapsed())} so far{left * bool(running)})"
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._began
