@@ -190,7 +190,7 @@ def ranges(rows: Sequence[LayerRange]) -> Plot | None:
         {
             "x": p,
             "y": math.log10(row.high),
-            "text": _short(row.component),
+            "text": f"{_short(row.component)}: {row.high:.6g}",
             "xanchor": "right" if 2 * p > len(rows) else "left",
             "ax": 0,
             "ay": -26,
@@ -199,8 +199,14 @@ def ranges(rows: Sequence[LayerRange]) -> Plot | None:
         }
         for p, row in marked
     ]
+    named = [_short(row.component) for row in rows] if len(rows) <= MAX_COMPONENTS else []
     axes = {
-        "xaxis": {"title": "layers, in the order in which they run", "showticklabels": False, "showgrid": False},
+        "xaxis": {
+            "title": "layers, in the order in which they run",
+            "showgrid": False,
+            "tickvals": list(range(len(named))),
+            "ticktext": named,
+        },
         "yaxis": {"type": "log", "range": [-9.5, top], "title": "magnitude", "showgrid": False},
     }
     return _plot("", traces, 360, showlegend=True, shapes=bands, annotations=notes_on_plot, **axes)
