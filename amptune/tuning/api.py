@@ -285,7 +285,7 @@ def _run(
     stages = Search(runner, judge_only)
 
     resumed = folder.result() if earlier else None
-    patcher = Patcher(stages, resumed.patches if resumed else ())
+    patcher = Patcher(stages, resumed)
 
     def patched(result: Result) -> Result:
         if result.status == "stable" and patcher.is_due(result):

@@ -13,6 +13,7 @@ from amptune.worker.jobs import Job, Reply
 
 MAX_ROUNDS = 6  # of edits, each of which may uncover another fault
 
+_IN_THE_PATCH = "apply the patch, which mends this too"
 _MENDABLE = {*PRECISION_KINDS, "scaled-gradient", "unscaled-backward", "missing-update", "no-scaler"}
 
 
@@ -21,10 +22,12 @@ class _NoPatch(Exception):
 
 
 class Patcher:
-    def __init__(self, search: Search, known: Sequence[Patch] = ()) -> None:
-        """`known` are the patches of the search that this one resumes."""
+    def __init__(self, search: Search, resumed: Result | None = None) -> None:
+        """`resumed` is the result of the search that this one goes on from."""
         self.search, self.runner = search, search.runner
+        known = resumed.patches if resumed else ()
         self._outcomes: dict[tuple[str, ...], Sequence[Patch] | str] = {p.tested_by: known for p in known}
+        self._mended = [f for f in resumed.findings if f.advice == _IN_THE_PATCH] if resumed else []
 
     def is_due(self, result: Result) -> bool:
         """Whether `added_to` has trials to run."""
@@ -44,8 +47,12 @@ class Patcher:
             stands = "; the allowlist stands" if result.status == "stable" else ""
             return result.model_copy(update={"no_patch": outcome + stands})
         names = " and ".join(patch.file for patch in outcome)
-        summary = result.summary if result.status == "stable" else f"stable only with {names}, since no allowlist helps"
-        return result.model_copy(update={"patches": tuple(outcome), "summary": summary})
+        if result.status != "stable":  # the search ended at the first fault, and only the patched runs got behind it
+            seen = {f.identity for f in result.findings}
+            behind = {f.identity: f for f in self._mended if f.identity not in seen}
+            summary = f"stable only with {names}, since no allowlist helps"
+            result = result.model_copy(update={"summary": summary, "findings": (*result.findings, *behind.values())})
+        return result.model_copy(update={"patches": tuple(outcome)})
 
     def _plans_for(self, result: Result) -> list[Plan]:
         """Those that met the faults, without their regions. Each is deterministic, and so meets them again."""
@@ -65,6 +72,7 @@ class Patcher:
 
     def _find(self, plans: Sequence[Plan]) -> Sequence[Patch]:
         edits: tuple[Edit, ...] = ()
+        self._mended = []
         for _ in range(MAX_ROUNDS):
             self.runner.narrator.now("testing the patch in a fresh process" if edits else "looking for a source patch")
             replies: list[Reply] = []
@@ -72,6 +80,8 @@ class Patcher:
                 replies.append(reply := self._run(plan, edits))
                 if reply.edits:
                     edits = reply.edits
+                    told = {"advice": _IN_THE_PATCH, "cured_by": None, "precision": plan.settings.precision}
+                    self._mended += [f.model_copy(update=told) for f in reply.mended if f.severity == "fault"]
                     break
             else:
                 if not edits or (first := replies[0].record) is None:

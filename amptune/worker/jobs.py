@@ -6,7 +6,7 @@ from typing import Literal
 from amptune.spec import Settings, Spec
 from amptune.study.patches import Edit, Patch
 from amptune.study.plan import Plan
-from amptune.study.records import Check, Facts, Record, Script, TrialRecord
+from amptune.study.records import Check, Facts, Finding, Record, Script, TrialRecord
 
 JOB = "job.json"
 PROVISIONAL = "provisional.json"
@@ -55,6 +55,7 @@ class Reply(Record):
     device_failed: bool = False
     script: Script | None = None
     edits: tuple[Edit, ...] = ()  # to try next
+    mended: tuple[Finding, ...] = ()  # what the newest of them are for
     patches: tuple[Patch, ...] = ()
     again: bool = False  # the script must be started anew: with the regions that were added, or for another attempt
 

@@ -41,10 +41,12 @@ def try_edits(
     try:
         record = trial.run(saved)
     except _Cured as cured:
-        return Reply(edits=tuple(narrow(cured.args[0], trial.twins, job.edits, on_change)))
+        cure = cured.args[0]
+        found = tuple(cure.findings(trial.live.mode))
+        return Reply(edits=tuple(narrow(cure, trial.twins, job.edits, on_change)), mended=found)
     if record.cause is not None:
         more = [edit for edit in mend(record.cause) if edit not in job.edits]
-        return Reply(record=record, edits=(*job.edits, *more) if more else ())
+        return Reply(record=record, edits=(*job.edits, *more) if more else (), mended=(record.cause,))
     project = job.spec.workload.folder
     return Reply(
         record=record,

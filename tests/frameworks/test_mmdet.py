@@ -174,7 +174,7 @@ def test_init_writes_the_configs_own_values(tmp_path):
 
 
 def test_the_guard_stops_a_bad_gradient_in_bf16_under_accumulation(tmp_path, launcher):
-    *_, study = TestMMDetWorkload().emit(tmp_path, launcher, precision="bf16")
+    *_, study = TestMMDetWorkload().emit(tmp_path, launcher, precision="bf16", fp32=[{"module": "bbox_head.loss_cls"}])
     with (file := study / "mmdet_config.py").open("a") as emitted:
         emitted.write(GUARD + "optim_wrapper['accumulative_counts'] = 2\n")
     backend = Backend.detect()

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.scripts.test_mistakes import MISTAKES
+from tests.scripts.test_mistakes import CLIP, MISTAKES
 from tests.scripts.test_running import REPORT, final_loss
 from tests.scripts.writing import HEAD, STEP, usual
 
@@ -48,3 +48,11 @@ def test_a_mended_loop_trains_as_fp32_does(search, tmp_path, name):
     (project / "fp32.py").write_text(in_fp32(usual(plain, optimizer=optimizer, after=REPORT, epochs=10)))
     subprocess.run(["git", "apply", tmp_path / "study/fix.patch"], cwd=project, check=True)
     assert final_loss("train.py", cwd=project) == pytest.approx(final_loss("fp32.py", cwd=project), rel=0.05)
+
+
+def test_a_fault_behind_a_mistake_is_patched_and_told(search):
+    step = AT_THE_TOP_LEVEL.replace("scaler.step", CLIP + "scaler.step")
+    result = search(source := usual(step, epochs=5), **PATCH)
+    lines = {f.kind: source.splitlines()[f.line - 1] for f in result.findings if f.severity == "fault"}
+    assert "clip_grad_norm_" in lines["scaled-gradient"] and "side * side" in lines["overflow"]
+    assert "unscale_" in result.patches[0].text and ".float()" in result.patches[0].text

@@ -23,9 +23,10 @@ from amptune.study.records import Facts, Finding
 from amptune.trial import explain, footprint, health
 from amptune.trial.explain import Verdict
 from amptune.trial.health import BadStep, FixedBatches
+from amptune.trial.probing import FIXED_BATCHES
 from amptune.trial.ranks import RankFault
 from amptune.trial.reporter import Reporter
-from amptune.trial.run import FIXED_BATCHES, SKIPS_PROBED, Trial
+from amptune.trial.run import SKIPS_PROBED, Trial
 from amptune.trial.script import mistakes
 from amptune.trial.script.loop import KEPT_MOMENTS, LoopMistake, ScriptLoop
 from amptune.trial.training import Training
