@@ -5,13 +5,17 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-frameworks test-standin test-scripts test-pretrained test-system test-manual test-gpu docs lint bench bench-gpu
+.PHONY: demo test test-long test-frameworks test-standin test-scripts test-pretrained test-system test-manual test-gpu docs lint bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/amptune search -- python examples/train.py --amp
 
 test: .venv/ready
 	$(call PYTEST,$(BIN)) tests/core
+
+# What takes too long for `make test`: the fault corpus, patches, and the emulation against torch's own table.
+test-long: .venv/ready
+	$(call PYTEST,$(BIN)) tests/long
 
 # The contract and emulation suites again, on the oldest torch (mmdet's) and on detectron2's.
 test-frameworks: .envs/mmdet/ready .envs/detectron2/ready

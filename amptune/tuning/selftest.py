@@ -79,7 +79,7 @@ def selftest(say: Callable[[str], None]) -> bool:
 def _spec(folder: Path, example: str, **base: Any) -> Path:
     workload = {"kind": "torch", "factory": f"amptune.examples.{example}:build"}
     folder.mkdir(parents=True, exist_ok=True)
-    budget = {"steps": 10, "scan_seconds": 60 if example == "faults" else 1}
+    budget = {"steps": 10, "scan_seconds": 60 if example == "faults" else 1, "patch": False}
     (folder / "base.yaml").write_text(yaml_text.dump({"workload": workload, "base": base, "budget": budget}))
     return folder / "base.yaml"
 

@@ -38,7 +38,7 @@ def test_case_a_from_init_to_a_stable_spec(tmp_path, launcher):
     assert cli("init", cwd=tmp_path).returncode == 0
     spec = yaml.safe_load((tmp_path / "base.yaml").read_text())
     del spec["space"]
-    spec["name"], spec["budget"] = "[bold]x[/]", {"steps": 6, "scan_seconds": 0.3}
+    spec["name"], spec["budget"] = "[bold]x[/]", {"steps": 6, "scan_seconds": 0.3, "patch": False}
     (tmp_path / "base.yaml").write_text(yaml.safe_dump(spec))
 
     done = cli("search", "base.yaml", "--out", "study", cwd=tmp_path)

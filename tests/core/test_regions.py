@@ -131,11 +131,16 @@ def test_body_only_leaves_the_model_in_half(net):
     assert inner == [torch.float16]
 
 
+# torch 2.1 can deadlock if a wrapper is freed while gloo's thread still clears up after the backward pass.
+KEPT_ALIVE = []
+
+
 def test_regions_hold_under_ddp(net, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
     try:
         wrapped = amptune.apply(nn.parallel.DistributedDataParallel(net), [{"module": "blocks.1.1"}])
+        KEPT_ALIVE.append(wrapped)
         with running():
             out = wrapped(X)
             out.sum().backward()

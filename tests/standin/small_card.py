@@ -17,7 +17,7 @@ from amptune.spec import Settings, WorkloadSpec
 from amptune.study.plan import Plan
 from amptune.trial.health import FixedBatches
 from amptune.trial.run import Trial
-from amptune.worker.inspection import _loss_terms
+from amptune.worker.inspection import _FirstSteps, _loss_terms
 from amptune.worker.verification import verify
 from amptune.workloads.plain import TorchWorkload
 from amptune.workloads.steps.batches import BatchId
@@ -89,7 +89,7 @@ def test_a_loss_that_refuses_the_host_gets_smaller_twins(shrink):
 
 def test_the_inspection_finds_the_terms(shrink):
     shrink()
-    assert list(_loss_terms(live_task("fp32"), 0)) == ["mse"]
+    assert list(_loss_terms(live_task("fp32"), _FirstSteps(seed=0, count=1))) == ["mse"]
 
 
 def test_fixed_batches_keep_no_graph(shrink):
