@@ -98,6 +98,19 @@ class ModuleState:
                     value.data = contents.clone()
                 (owner._buffers if name in owner._buffers else owner.__dict__)[name] = value
 
+    def floats(self) -> dict[tuple[str, str], float]:
+        """The plain real numbers that the modules hold."""
+        held = ((path, name, value) for path, module in self._modules.items() for name, value in vars(module).items())
+        return {(path, name): value for path, name, value in held if isinstance(value, float)}
+
+    def put_back(self, floats: dict[tuple[str, str], float]) -> None:
+        """Those that a module has made since then go."""
+        for path, name in self.floats():
+            if (path, name) in floats:
+                vars(self._modules[path])[name] = floats[path, name]
+            elif name not in self._original[path]:
+                del vars(self._modules[path])[name]
+
     def _attributes(self, path: str, module: nn.Module) -> list[str]:
         home = module.__dict__
         if self._names.get(path, (0,))[0] != len(home):

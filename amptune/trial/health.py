@@ -44,19 +44,37 @@ class FixedBatches:
 
     def __init__(self, live: LiveTask, batch_ids: list[BatchId]) -> None:
         self.live, self.batch_ids = live, batch_ids
-        self.before = self.losses()
+        self._first_floats = live.attributes.floats()
+        self.before = self._losses(None)
         self.level = max(abs(self._total(self.before)), LOSS_UNIT)
         self._trigger = EXPLODED * self.level
         self._high_steps = 0
         self.may_rise = False  # its terms oppose each other, so that only an explosion counts
 
     def losses(self, at: Snapshot | None = None) -> Losses:
-        """In fp32, with the model as it is now or was `at` a snapshot."""
-        return self.live.activations.without_graph(lambda: self._losses(at))
+        """In fp32, with the model as it is now or was `at` a snapshot.
 
-    def _losses(self, at: Snapshot | None) -> Losses:
+        A loss also rises when its running normaliser settles, as in detectron2's RetinaNet, or when a term's weight
+        ramps up. That is not the weights' doing, so a risen loss is taken again with such numbers as they first were.
+        """
+        now = self._losses(at)
+        rose = self._total(self.before) < self._total(now) <= EXPLODED * self.level
+        if not rose or self.live.attributes.floats() == self._first_floats:
+            return now
+        try:
+            again = self._losses(at, as_at_first=True)
+        except AttributeError:  # the model cannot do without a number that it has made since, so the rise stands
+            return now
+        return min(now, again, key=self._total)
+
+    def _losses(self, at: Snapshot | None, as_at_first: bool = False) -> Losses:
+        return self.live.activations.without_graph(lambda: self._take(at, as_at_first))
+
+    def _take(self, at: Snapshot | None, as_at_first: bool) -> Losses:
         live, values = self.live, dict[str, list[float]]()
         with live.visit(at, FP32):
+            if as_at_first:
+                live.attributes.put_back(self._first_floats)
             for batch_id in self.batch_ids:
                 with seeded(batch_id.seed), live.backend.arithmetic(FP32):
                     terms = {name: term.item() for name, term in live.forward(live.load(batch_id), FP32).items()}

@@ -93,8 +93,12 @@ class Narrator:
         doing = self._doing
         if running is not None:
             doing = f"{_PURPOSES[running.plan.stage].format(**dict(running.plan.settings))}: {running.doing}"
-        left = f", about {in_words(seconds)} left" if (seconds := self._left()) else ", which is longer than estimated"
-        return f"{doing} ({in_words(self._elapsed())} so far{left * bool(running)})"
+        left = ""
+        if running is not None:
+            seconds = self._left()
+            on_time = seconds and self._left_of_this_part(running) > -LOG_SECONDS
+            left = f", about {in_words(seconds)} left" if on_time else ", which is longer than estimated"
+        return f"{doing} ({in_words(self._elapsed())} so far{left})"
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._began
@@ -105,11 +109,17 @@ class Narrator:
         running = next(iter(list(self._running.values())), None)
         if running is None:
             return forecast.whole(self.expected)
-        plan, waited = running.plan, time.monotonic() - running.since
-        later = forecast.whole([plan, *self.expected]) - forecast.whole([plan])
-        if running.step is None:
-            return later + max(forecast.opening(plan) - waited, 0) + forecast.rest(plan, 0)
-        return later + max(forecast.rest(plan, running.step) - waited, 0)
+        later = forecast.whole([running.plan, *self.expected]) - forecast.whole([running.plan])
+        training = forecast.rest(running.plan, 0) if running.step is None else 0.0
+        return later + training + max(self._left_of_this_part(running), 0)
+
+    def _left_of_this_part(self, running: _Running) -> float:
+        """Of a trial's opening, or of the rest of it. It is negative once that is overdue."""
+        if (forecast := self.forecast) is None:
+            return 0.0
+        plan, step = running.plan, running.step
+        foreseen = forecast.opening(plan) if step is None else forecast.rest(plan, step)
+        return foreseen - (time.monotonic() - running.since)
 
     def _tick(self) -> None:
         logged = time.monotonic()

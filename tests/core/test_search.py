@@ -152,6 +152,11 @@ def test_a_base_that_gets_worse_is_no_reference_and_is_repaired(search, tmp_path
     assert result.status == "stable" and result.config.lr < 0.1 and not result.config.fp32
 
 
+@pytest.mark.parametrize(("lr", "status"), [(1e-3, "stable"), (3.0, "unstable")])
+def test_a_normaliser_that_settles_is_no_rise_and_hides_none(search, lr, status):
+    assert search("tuning:settling_normaliser", base={"lr": lr}, budget={"steps": 10}).status == status
+
+
 def test_a_trial_too_short_to_show_learning_says_so(search):
     result = search("learning:converged_on_noise", budget={"steps": 2})
     assert any("too short to tell" in note for note in result.untested)

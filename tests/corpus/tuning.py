@@ -154,3 +154,16 @@ def misbehaving(how=None):
         return {"mse": F.mse_loss(model(batch[0]), batch[1])}
 
     return task(mlp(16, 32, 4), regression(), losses)
+
+
+class RunningNormaliser(nn.Module):
+    """The count that it divides by starts from a guess which is far too high, and settles."""
+
+    def forward(self, loss):
+        self.count = 0.7 * getattr(self, "count", 100.0) + 0.3 * 2.0
+        return 100 * loss / self.count
+
+
+def settling_normaliser():
+    model = nn.ModuleDict({"net": mlp(16, 32, 4), "normaliser": RunningNormaliser()})
+    return task(model, regression(), lambda m, batch: {"mse": m.normaliser(F.mse_loss(m.net(batch[0]), batch[1]))})
