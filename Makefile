@@ -3,9 +3,11 @@ PYTHON ?= python3
 # Where pip offers a CPU build this keeps it from pulling in gigabytes of CUDA. Any torch from 2.1 works.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist worksteal
+WORKERS ?= 2
+PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-long test-frameworks test-standin test-scripts test-pretrained test-system test-manual test-gpu docs lint bench bench-gpu
+.PHONY: demo test test-long test-frameworks test-mmdet test-detectron2 test-standin test-scripts test-trainers \
+  test-pretrained test-system test-manual test-gpu docs lint bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/amptune search -- python examples/train.py --amp
@@ -17,17 +19,24 @@ test: .venv/ready
 test-long: .venv/ready
 	$(call PYTEST,$(BIN)) tests/long
 
-# The contract and emulation suites again, on the oldest torch (mmdet's) and on detectron2's.
-test-frameworks: .envs/mmdet/ready .envs/detectron2/ready
+test-frameworks: test-mmdet test-detectron2
+
+# With the emulation and the regions again, since this environment has the oldest torch.
+test-mmdet: .envs/mmdet/ready
 	$(call PYTEST,.envs/mmdet/bin) tests/frameworks/test_mm*.py tests/core/test_emulation.py tests/core/test_regions.py
-	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2*.py tests/core/test_emulation.py tests/core/test_regions.py
+
+test-detectron2: .envs/detectron2/ready
+	$(call PYTEST,.envs/detectron2/bin) tests/frameworks/test_detectron2*.py
 
 # The CUDA branch, on a stand-in GPU. Needs g++.
 test-standin: .venv/ready
 	$(call PYTEST,$(BIN)) tests/standin
 
 test-scripts: .venv/extras
-	$(call PYTEST,$(BIN)) tests/scripts tests/trainers
+	$(call PYTEST,$(BIN)) tests/scripts
+
+test-trainers: .venv/extras
+	$(call PYTEST,$(BIN)) tests/trainers
 
 # The manual's commands and snippets, the notebook, and the site.
 test-manual: .venv/extras

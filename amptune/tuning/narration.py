@@ -70,7 +70,8 @@ class Narrator:
         running = self._running[number]
         if news.step is not None:
             running.step, running.since = news.step, time.monotonic()
-            running.doing = f"training, step {min(news.step, running.plan.steps)} of {running.plan.steps}"
+            if steps := running.plan.steps:  # a script takes a few even for a look
+                running.doing = f"training, step {min(news.step, steps)} of {steps}"
         running.doing = news.doing or running.doing
         if news.step_seconds and self.forecast and running.plan.measure and running.plan.settings.gpus == 1:
             self.forecast.step_seconds = news.step_seconds
