@@ -47,6 +47,7 @@ class OfAScript(StepContract):
 
     def steps(self, folder, gain=1.0, spoilt=False):
         self.live.rewind(self.first)
+        self.live._loaded.clear()  # they are of the data that is about to be replaced
         self.script["model"][3].gain, self.script["dataset"].tensors = gain, step_contract.data(spoilt)
         return self.live.steps(self.live.snapshot(), [BatchId(tuple(range(8)), 0), BatchId((0, 1, 2, 3), 0)])
 
