@@ -50,7 +50,8 @@ def test_the_commands_and_snippets_of_a_page(page, tmp_path):
     snippets, printed = [], ""
     if page.name == "api.md":  # its examples use what these two pages define
         blocks = BLOCK.findall((ROOT / "docs/python.md").read_text() + (ROOT / "docs/pytorch.md").read_text())
-        snippets = [blocks[0][2].partition("spec =")[0], "model, batch = build().model, build().dataset[:16]"]
+        snippets = [blocks[0][2].partition("spec =")[0], "model, dataset = build().model, build().dataset"]
+        snippets.append("batch = dataset[:16]")
         for _, _, block in blocks[1:3]:
             (tmp_path / block.split()[1]).write_text(block)
     for needs_files, language, block in BLOCK.findall(page.read_text()):
