@@ -12,6 +12,7 @@ from typing import Any
 from amptune.errors import AmptuneError, suggest
 
 _ORIGINAL = "_amptune_original"
+_frozen: list[FunctionType] = []  # the garbage collector no longer lists these
 
 
 def resolve(path: str) -> list[FunctionType]:
@@ -68,7 +69,14 @@ def module_name(function: FunctionType) -> str:
 
 
 def live_functions() -> list[FunctionType]:
-    return [item for item in gc.get_objects() if type(item) is FunctionType]
+    return _frozen + [item for item in gc.get_objects() if type(item) is FunctionType]
+
+
+def freeze_heap() -> None:
+    """Before forking: spare each child the walk over, and so the copy of, every object that the imports made."""
+    gc.collect()
+    _frozen[:] = live_functions()
+    gc.freeze()
 
 
 def _modules(name: str) -> list[ModuleType]:

@@ -6,6 +6,7 @@ ended, it kills its children and exits.
 """
 
 import ctypes
+import gc
 import importlib
 import json
 import logging
@@ -22,6 +23,7 @@ import torch
 
 from amptune.emulation import policy
 from amptune.emulation.backend import has_gpu
+from amptune.runtime.functions import freeze_heap
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,10 +33,12 @@ def main() -> None:
     os.dup2(2, 1)  # whatever an import prints must not pass for a report
     sys.dont_write_bytecode = True  # a user's edit within one second of the last must not be missed
     torch.set_num_threads(1)
+    gc.disable()  # it would take a fifth of the time of the imports; each child turns it on again
     for module in ("torch._dynamo", "amptune.worker.execute"):  # every optimizer imports the first
         importlib.import_module(module)
     if not has_gpu():  # before any preloaded library makes a `torch.autocast` decorator
         policy.install()
+    freeze_heap()
     children: dict[int, int] = {}  # process id -> ticket
     pending = b""
     try:
@@ -82,6 +86,7 @@ def _preload(modules: Iterable[str]) -> None:
             importlib.import_module(name)
         except (Exception, SystemExit):
             logging.getLogger(__name__).debug("%s is left for each trial to import", name, exc_info=True)
+    freeze_heap()
 
 
 def _signal(child: int, number: int) -> None:
@@ -92,6 +97,7 @@ def _signal(child: int, number: int) -> None:
 def _become_worker(request: dict[str, Any]) -> NoReturn:
     status = 1
     try:
+        gc.enable()
         os.setpgid(0, 0)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
