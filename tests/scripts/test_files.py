@@ -1,10 +1,12 @@
 """A trial changes nothing of the user's."""
 
 import http.server
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -70,8 +72,10 @@ def test_the_tree_is_byte_identical_after_a_search(project, tmp_path, launcher):
 def test_and_after_a_killed_one(project, tmp_path):
     before = tree(project.parent)
     with subprocess.Popen([sys.executable, "-m", "amptune", "search", project, "--out", tmp_path / "study"]) as search:
-        while not list((tmp_path / "study/trials").rglob("last.pth")):
+        # Folders vanish while they are being listed, which `os.walk` allows and `rglob` does not.
+        while not any("last.pth" in files for _, _, files in os.walk(tmp_path / "study/trials")):
             assert search.poll() is None
+            time.sleep(0.01)
         search.send_signal(signal.SIGKILL)
     assert tree(project.parent) == before
 
