@@ -68,7 +68,8 @@ bench: .venv/extras .envs/mmdet/ready
 	  $(BIN)/python -m benchmarks.$$benchmark shapes flan-t5-small; \
 	  .envs/mmdet/bin/python -m benchmarks.$$benchmark mask2former; \
 	done
-	.envs/mmdet/bin/python -m benchmarks.step_costs retinanet-r50
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.step_costs t5-small distilgpt2
+	OMP_NUM_THREADS=1 .envs/mmdet/bin/python -m benchmarks.step_costs retinanet-r50
 
 bench-gpu: .venv/ready
 	$(BIN)/python -m benchmarks.gpu

@@ -5,11 +5,13 @@ has the default budget. A third word, such as `quick`, leaves the search out.
 """
 
 import re
+import shutil
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from itertools import islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -103,8 +105,11 @@ def step_seconds(spec: Path, count: int) -> float:
 
 def write_specs(name: str, folder: Path) -> dict[str, Path]:
     if name.startswith("retinanet"):
-        one_image = "train_dataloader.update(batch_size=1)\noptim_wrapper = dict(optimizer=dict(lr=2e-3))"
-        return {"task": subjects.full_retinanet(folder, int(name.partition("-")[2] or 800), {}, one_image)}
+        config = subjects.full_retinanet(folder, int(name.partition("-")[2] or 800), {}, subjects.ONE_IMAGE)
+        shutil.copy(Path(find_spec("mmdet").origin).parent / ".mim" / "tools" / "train.py", folder)
+        script = {"kind": "mmdet", "config": "retinanet.py", "command": "python train.py retinanet.py --amp"}
+        (folder / "script.yaml").write_text(yaml.safe_dump({"workload": script}))
+        return {"task": config, "script": folder / "script.yaml"}
     (folder / "task.py").write_text(BUILD.format(name=name))
     (folder / "train.py").write_text(BUILD.format(name=name) + LOOP)
     specs = {

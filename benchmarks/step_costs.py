@@ -21,13 +21,13 @@ from benchmarks import plain, subjects
 SECONDS = 12.0
 
 
-def ratio(subject: Iterator, reference: Iterator) -> float:
-    """The median ratio of ten steps of each, taken in turn so that both meet the same machine."""
+def ratio(subject: Iterator, reference: Iterator, count: int = 10) -> float:
+    """The median ratio of `count` steps of each, taken in turn so that both meet the same machine."""
     ratios, deadline = [], time.monotonic() + SECONDS
     next(subject), next(reference)
     while len(ratios) < 3 or time.monotonic() < deadline:
         timings = [0.0, 0.0]
-        for side, steps in [*enumerate((subject, reference))] * 10:  # a trial checks its weights every tenth
+        for side, steps in [*enumerate((subject, reference))] * count:  # a trial checks its weights every tenth
             began = time.process_time()
             next(steps)
             timings[side] += time.process_time() - began
@@ -82,14 +82,13 @@ def measure(spec: Path, subject: subjects.Subject) -> Iterator[tuple[str, str]]:
         return plain.losses(plain.live_task(spec, precision="fp32"))
 
     yield "guard", f"{guard_cost(spec):.2%}"
-    if subject.cure is None:
-        return
-    live = plain.live_task(spec, precision="fp32")
-    training = Loop(live, Warmup(), FixedBatches(live, [batches.BatchId((0, 1), 0)]), 10**6, 0)
-    yield "health checks", f"{ratio((training.advance() for _ in itertools.count()), fp32()) - 1:+.1%}"
-    yield "allowlist", f"{allowlist_cost(spec, subject.cure):.2%}"
-    half = plain.losses(plain.live_task(spec, precision="fp16", fp32=(subject.cure,)))
-    yield "emulated fp16 step over fp32", f"{ratio(half, fp32()):.2f}"
+    if subject.cure:
+        live = plain.live_task(spec, precision="fp32")
+        training = Loop(live, Warmup(), FixedBatches(live, [batches.BatchId((0, 1), 0)]), 10**6, 0)
+        yield "health checks", f"{ratio((training.advance() for _ in itertools.count()), fp32()) - 1:+.1%}"
+        yield "allowlist", f"{allowlist_cost(spec, subject.cure):.2%}"
+    half = plain.losses(plain.live_task(spec, precision="fp16", fp32=(subject.cure,) if subject.cure else ()))
+    yield "emulated fp16 step over fp32", f"{ratio(half, fp32(), 2 if subject.slow else 10):.2f}"
 
 
 if __name__ == "__main__":

@@ -9,16 +9,18 @@ from tempfile import TemporaryDirectory
 import yaml
 
 from amptune.formats.allowlist import Region
-from tests.corpus.cases import PRETRAINED
+from tests.corpus.cases import PRETRAINED, write_spec
 from tests.frameworks import shrunk
 
-BUDGET = {"steps": 10, "scan_seconds": 2}
+BUDGET = {"steps": 10, "scan_seconds": 2, "patch": False}  # a patch comes after the answer
+ONE_IMAGE = "train_dataloader.update(batch_size=1)\noptim_wrapper = dict(optimizer=dict(lr=2e-3))"
 
 
 @dataclass(frozen=True)
 class Subject:
     write_spec: Callable[[Path], Path]
     cure: Region | None
+    slow: bool = False  # a step takes seconds
 
 
 def _shapes(folder: Path) -> Path:
@@ -33,7 +35,7 @@ def _detector(name: str, size: int, folder: Path, budget: dict = BUDGET) -> Path
     return shrunk.write_spec(shrunk.mmdet_config(name, folder, coco.generate(folder / "coco"), size), budget=budget)
 
 
-def full_retinanet(folder: Path, size: int = 320, budget: dict = BUDGET, extra: str = "") -> Path:
+def full_retinanet(folder: Path, size: int, budget: dict = BUDGET, extra: str = "") -> Path:
     """The stock ResNet-50 model, unshrunk."""
     spec = _detector("retinanet", size, folder, budget)
     lines = (folder / "retinanet.py").read_text().splitlines()
@@ -54,7 +56,9 @@ SUBJECTS = {
         lambda folder: _detector("mask2former", 192, folder),
         Region("function", "mmdet.models.dense_heads.mask2former_head.Mask2FormerHead._loss_by_feat_single"),
     ),
-    "retinanet-r50": Subject(full_retinanet, None),
+    "t5-small": Subject(lambda folder: PRETRAINED[1].spec(folder, budget=BUDGET), None),
+    "distilgpt2": Subject(lambda folder: write_spec(folder, "pretrained:distilgpt2", base=PRETRAINED[1].base), None),
+    "retinanet-r50": Subject(lambda folder: full_retinanet(folder, 800, extra=ONE_IMAGE), None, slow=True),
 }
 
 
