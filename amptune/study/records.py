@@ -126,6 +126,7 @@ class TrialRecord(Record):
     loss_before: dict[str, tuple[float, ...]] = {}  # each unweighted term, on fixed batches, in fp32
     loss_after: dict[str, tuple[float, ...]] = {}
     opposed: tuple[str, ...] = ()  # terms that training pushes against, as in a GAN
+    fell_short: bool = False  # it ran without a fault, and its first finding is the search's judgement of its losses
     half_share: float | None = None
     base_half_share: float | None = None  # before it added any region
     samples_per_second: float | None = None  # CUDA only

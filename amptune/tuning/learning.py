@@ -106,6 +106,18 @@ class Learning:
         return {t: settings.weight(t) for t in record.loss_before if settings.weight(t) and t not in opposed}
 
 
+def condemned(record: TrialRecord, finding: Finding) -> TrialRecord:
+    findings = (finding, *record.findings)
+    return record.model_copy(update={"outcome": "not-learning", "findings": findings, "fell_short": True})
+
+
+def reopened(record: TrialRecord) -> TrialRecord:
+    """`record` as its trial left it. A later trial may have brought a better reference, or found its terms opposed."""
+    if not record.fell_short:
+        return record
+    return record.model_copy(update={"outcome": "stable", "findings": record.findings[1:], "fell_short": False})
+
+
 def _advice(record: TrialRecord, reference: TrialRecord) -> str:
     own, theirs = record.settings, reference.settings
     if not 1 / SAME_RATE < own.lr / theirs.lr < SAME_RATE:
@@ -115,6 +127,8 @@ def _advice(record: TrialRecord, reference: TrialRecord) -> str:
             return f"use the {axis} of that run: {getattr(theirs, axis)}"
     if record.seed != reference.seed:
         return "whether these settings learn depends on the seed: lower the learning rate, or raise budget.steps"
+    if record.steps > reference.steps:
+        return "the loss does not keep its early gain: lower the learning rate, or raise budget.steps"
     return (
         f"the rate is not the cause, since {theirs.precision} learns at it: use another precision than {own.precision}"
     )

@@ -13,6 +13,7 @@ from amptune.study.plan import Plan
 from amptune.study.records import WORKLOAD_KINDS, Finding, TrialRecord
 from amptune.tuning import fitting, repair
 from amptune.tuning.control import Control, run_control, too_fast
+from amptune.tuning.learning import condemned, reopened
 from amptune.tuning.runner import OutOfTrials, Runner
 from amptune.tuning.space import same_but_rate
 from amptune.tuning.winner import choose
@@ -48,6 +49,7 @@ class Search:
         self.winner: TrialRecord | None = None  # the candidate
         self.confirmations: list[TrialRecord] = []  # and its longer runs
         self.margin: TrialRecord | None = None
+        self.bounced: TrialRecord | None = None  # a longer run that gave its gain back, and was replaced by two others
 
     def run(self, answered: Callable[[], object] = lambda: None) -> None:
         """`answered` is called once there is a winner, if the rest of the space is then still to be mapped."""
@@ -316,11 +318,12 @@ class Search:
         """A longer run, another seed, and for a repair twice the rate. Returns the trial that failed, if one did."""
         runner, settings, seed = self.runner, candidate.settings, self.runner.spec.seed
         plans, repaired = runner.plans, self.space.repaired(settings)
-        self.confirmations, self.margin = [], None
+        self.confirmations, self.margin, self.bounced = [], None, None
         third_seed = partial(plans.confirm, seed=seed + 2)
         # A repair was picked for passing on the first seed, so that seed proves little.
         wanted: list[Callable[[Settings], Plan]] = [plans.afresh, third_seed]
-        if not repaired and not runner.has(plans.afresh(settings)):  # as a study of the first release has
+        first_release = runner.has(plans.afresh(settings)) and not runner.has(plans.longer(settings))
+        if not repaired and not first_release:
             wanted = [plans.longer, plans.second_look, *[third_seed] * (settings != self.space.base)]
         wanted = wanted if candidate.probed else [plans.allowlist, *wanted]  # it must meet its twins first
         runner.expect([plan(settings) for plan in wanted])
@@ -330,17 +333,33 @@ class Search:
             if self._too_bold(self.margin):
                 return self.margin
         for plan in wanted:
-            self.confirmations.append(record := runner.run(plan(settings)))
+            record = runner.run(plan(settings))
+            settings = record.settings
+            if plan == plans.longer and self._may_have_bounced(record):
+                runner.progress.say("the loss gave back its early gain, which may be chance, so other seeds decide")
+                self.bounced = record
+                wanted[wanted.index(plan) + 1 :] = [plans.afresh, third_seed]
+                continue
+            self.confirmations.append(record)
             if not record.stable:
                 return record
             if record.added and plan == plans.second_look:  # no long run has had this region yet
                 wanted.append(plans.afresh)
-            settings = record.settings
         margin = plans.margin(self.space.bolder(settings).but(precision="fp32", fp32=()))
         if not repaired and not self.judge_only and (runner.spec.budget.thorough or runner.has(margin)):
             with suppress(OutOfTime):  # only a warning hangs on it, and the result says that it is missing
                 self.margin = runner.run(margin)
         return None
+
+    def _may_have_bounced(self, record: TrialRecord) -> bool:
+        """Whether all that speaks against a longer run is a shorter one at the same rate.
+
+        It kept the short run's abrupt warm-up, after which a healthy loss can swing widely for a while.
+        """
+        if self.control is None or self.reference is None or record.settings.mode.half_weights:
+            return False
+        same_rate = self.reference.settings.lr == record.settings.lr
+        return record.fell_short and same_rate and not self.runner.learning.worsening(record)
 
     def _too_bold(self, record: TrialRecord) -> bool:
         return record.outcome in ("diverged", "not-learning", "crash")
@@ -376,12 +395,13 @@ class Search:
 
     def _review(self, plan: Plan, record: TrialRecord) -> TrialRecord:
         """Twins vouch for each term where nothing else differs from the control; elsewhere each must learn."""
+        record = reopened(record)
         if not record.stable:
             return record
         differs = self.space.repaired(record.settings) or record.settings.mode.half_weights
         finding = self._falls_short(record, True) if differs and plan.candidate else None
         if finding := finding or self._falls_short(record, False) or self.runner.learning.worsening(record):
-            return record.model_copy(update={"outcome": "not-learning", "findings": (finding, *record.findings)})
+            return condemned(record, finding)
         return record
 
 

@@ -56,6 +56,11 @@ def _about_winner(search: Search, evidence: list[TrialRecord]) -> Iterator[str]:
         )
         asked_for = search.margin or search.runner.spec.budget.thorough
         yield f"twice the learning rate: {why if asked_for else '--thorough tries it'}"
+    if bounced := search.bounced:
+        yield (
+            f"why one run gave back its early gain: in {bounced.steps} steps its loss {learning.gain(bounced)}. "
+            "A run as long from another seed kept its gain; raise budget.steps to see more"
+        )
     if opposed := learning.opposed():
         yield f"whether {' and '.join(sorted(opposed))} improve: training pushes against them, as in a GAN"
     longest = max(evidence, key=lambda record: record.steps)

@@ -6,7 +6,7 @@ from amptune.formats.allowlist import LOOP
 from amptune.formats.yaml_text import inline
 from amptune.spec import Settings
 from amptune.study.records import Choice, Edge, Finding, Result, Status, Tested, TrialRecord, longest_losses
-from amptune.tuning.learning import DOUBTFUL
+from amptune.tuning.learning import DOUBTFUL, reopened
 from amptune.tuning.search import Search
 from amptune.tuning.space import same_but_rate
 from amptune.tuning.untested import untested
@@ -103,7 +103,8 @@ def _findings(search: Search, final: TrialRecord | None) -> list[Finding]:
     thorough, margins = _thorough(search), search.runner.where(lambda plan: plan.margin)
     for record in search.runner.records:
         if record in thorough and record.settings.precision in (*preferred, space.base.precision):
-            found += [f for f in record.findings if f.severity == "fault" or record in current]
+            own = reopened(record) if search.winner and record == search.bounced else record
+            found += [f for f in own.findings if f.severity == "fault" or record in current]
         elif record in evidence:
             found += record.findings
         elif record in margins and not final and record.cause:

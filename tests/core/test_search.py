@@ -7,6 +7,7 @@ import amptune
 from amptune.spec import Settings
 from amptune.study.records import TrialRecord
 from amptune.tuning.learning import Learning
+from amptune.tuning.runner import Runner
 from amptune.tuning.winner import choose
 from tests.contract import WorkloadContract
 from tests.corpus.cases import write_spec
@@ -155,6 +156,34 @@ def test_a_base_that_gets_worse_is_no_reference_and_is_repaired(search, tmp_path
 @pytest.mark.parametrize(("lr", "status"), [(1e-3, "stable"), (3.0, "unstable")])
 def test_a_normaliser_that_settles_is_no_rise_and_hides_none(search, lr, status):
     assert search("tuning:settling_normaliser", base={"lr": lr}, budget={"steps": 10}).status == status
+
+
+def test_an_opponent_that_only_the_control_finds_excuses_an_earlier_rise(search, monkeypatch):
+    """Where a loss jumps, as RTMDet's does with its assignment, the look for opponents can miss at some weights."""
+    end = Runner._end
+
+    def missed_in_half(runner, trial, record, job):
+        return end(
+            runner, trial, record.model_copy(update={"opposed": ()}) if record.settings.mode.half else record, job
+        )
+
+    monkeypatch.setattr(Runner, "_end", missed_in_half)
+    for _ in ("afresh", "resumed"):
+        result = search("learning:gan", base={"lr": 3e-3}, budget=QUICK)
+        assert result.status == "stable" and any("as in a GAN" in note for note in result.untested)
+        assert set(amptune.trials(result).outcome) == {"stable"}
+
+
+def test_a_gain_given_back_on_one_seed_is_mentioned_and_no_fault(search):
+    for _ in ("afresh", "resumed"):
+        result = search("tuning:gives_back_its_gain", base={"lr": 0.02}, budget=QUICK)
+        assert (result.status, result.findings, result.tested.steps) == ("stable", (), 30)
+        assert any("gave back its early gain" in note for note in result.untested)
+
+
+def test_a_gain_given_back_on_every_seed_is_a_fault_but_not_of_precision(search):
+    result = search("tuning:always_gives_back_its_gain", base={"lr": 0.02}, budget=QUICK)
+    assert result.status == "unstable" and "lower the learning rate" in fault(result, "not-learning").advice
 
 
 def test_a_trial_too_short_to_show_learning_says_so(search):

@@ -1,5 +1,6 @@
 """Workloads whose cure is another rate, loss weight, batch size, GPU count or override."""
 
+import itertools
 import os
 import time
 
@@ -167,3 +168,26 @@ class RunningNormaliser(nn.Module):
 def settling_normaliser():
     model = nn.ModuleDict({"net": mlp(16, 32, 4), "normaliser": RunningNormaliser()})
     return task(model, regression(), lambda m, batch: {"mse": m.normaliser(F.mse_loss(m.net(batch[0]), batch[1]))})
+
+
+def gives_back_its_gain(on_every_seed=False):
+    """From the twentieth step on, the weights are thrown back almost to where they began."""
+    swings = on_every_seed or torch.initial_seed() == 0
+
+    def optimizer(parameters, lr):
+        parameters, steps = list(parameters), itertools.count(1)
+        first = [parameter.detach().clone() for parameter in parameters]
+
+        def throw_back(*_):
+            if swings and next(steps) >= 20:
+                for parameter, start in zip(parameters, first):
+                    parameter.data.lerp_(start, 0.99)
+
+        (made := torch.optim.Adam(parameters, lr)).register_step_post_hook(throw_back)
+        return made
+
+    return task(mlp(16, 32, 4), regression(), optimizer=optimizer)
+
+
+def always_gives_back_its_gain():
+    return gives_back_its_gain(on_every_seed=True)
