@@ -59,7 +59,7 @@ def _about_winner(search: Search, evidence: list[TrialRecord]) -> Iterator[str]:
     if bounced := search.bounced:
         yield (
             f"why one run gave back its early gain: in {bounced.steps} steps its loss {learning.gain(bounced)}. "
-            "A run as long from another seed kept its gain; raise budget.steps to see more"
+            "A run as long from another seed passed; raise budget.steps to see more"
         )
     if opposed := learning.opposed():
         yield f"whether {' and '.join(sorted(opposed))} improve: training pushes against them, as in a GAN"
