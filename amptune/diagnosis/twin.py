@@ -15,7 +15,7 @@ from amptune.diagnosis import blame, gaps, headroom
 from amptune.diagnosis.blame import Blame, Traced
 from amptune.diagnosis.gaps import Gaps, Quantity
 from amptune.diagnosis.step import Regions, Replay, Step, StepResult
-from amptune.diagnosis.trace.deviation import Deviation, ancestors, deviations
+from amptune.diagnosis.trace.deviation import Deviation, ancestors, deviations, differ_before_any_tie
 from amptune.diagnosis.trace.sites import Site
 from amptune.diagnosis.trace.ties import Choices
 from amptune.diagnosis.trace.tracer import NonFinite, Op, Tracer
@@ -73,6 +73,7 @@ class Twins:
         self._twins: WeakKeyDictionary[Step, StepResult] = WeakKeyDictionary()
         self._floors: WeakKeyDictionary[Step, dict[tuple[int, bool], Gaps]] = WeakKeyDictionary()
         self._repeats: WeakKeyDictionary[Step, bool] = WeakKeyDictionary()
+        self._noise: WeakKeyDictionary[Step, Gaps | None] = WeakKeyDictionary()
         self._intended: set[tuple[Site, bool]] = set()  # where twins have made infinities, and in which pass
         self._traced: tuple[Step, float, Traced] | None = None  # traces are large: only the last is kept
 
@@ -113,14 +114,40 @@ class Twins:
         """After the code has changed, since a trace knows its places by their code."""
         self._traced = None
 
+    def noise(self, step: Step) -> Gaps | None:
+        """Where its twins are well apart, or None if one fails.
+
+        The first step gets two in a row, since hidden state may go round in a cycle.
+        """
+        if step not in self._noise:
+            runs = [step.run(Replay(FP32)) for _ in range(1 if self._noise else 2)]
+            worst = max((gaps.between(step, again, self.of(step)) for again in runs), key=gaps.overall)
+            self._noise[step] = _well_apart(worst) if all(again.ok for again in runs) else None
+        return self._noise[step]
+
     def repeats(self, step: Step) -> bool:
-        """Whether its twins agree. The first step gets two in a row, since hidden state may go round in a cycle."""
+        """Whether its twins agree, but for the last bits of a GPU's sums and what the step makes of those."""
         if step not in self._repeats:
-            runs = (step.run(Replay(FP32)) for _ in range(1 if self._repeats else 2))
-            self._repeats[step] = all(
-                again.ok and gaps.overall(gaps.between(step, again, self.of(step))) <= REPEATS for again in runs
-            )
+            noise = self.noise(step)
+            self._repeats[step] = noise is not None and (self._far_below_floor(step, noise) or self._only_ties(step))
         return self._repeats[step]
+
+    def _far_below_floor(self, step: Step, noise: Gaps, choices: Choices | None = None) -> bool:
+        """A gradient near 0 magnifies the last bits, and rounding far more. Randomness is as large as the floor."""
+        return all(
+            FLOORS * gap <= self._floor(step, draw, choices).get(what, 0.0)
+            for what, gap in noise.items()
+            for draw in range(FLOOR_DRAWS)
+        )
+
+    def _only_ties(self, step: Step) -> bool:
+        """Whether the twins agree once they choose alike. A tie can flip only after some bits have differed."""
+        twin = self._traced_twin(step, self.scale)
+        trace = Tracer(step.sites, keep_samples=True, choices=Choices(twin.trace.choices))
+        again = step.run(Replay(FP32, None, self.scale, trace))
+        if not (again.ok and twin.result.ok and differ_before_any_tie(trace, twin.trace)):
+            return False
+        return self._far_below_floor(step, _well_apart(gaps.between(step, again, twin.result)), twin.trace.choices)
 
     def _half(
         self, step: Step, regions: Regions, scale: float, keep_samples: bool = False, choices: Choices | None = None
@@ -299,6 +326,10 @@ class Twins:
             nudged = step.nudged(draw, self.rounding).run(Replay(FP32, watch=watch))
             floors[key] = gaps.between(step, nudged, self.of(step))
         return floors[key]
+
+
+def _well_apart(apart: Gaps) -> Gaps:
+    return {what: gap for what, gap in apart.items() if not what.parameter and gap > REPEATS}
 
 
 def _worst(among: list[Quantity], excess: Gaps) -> Quantity:

@@ -95,7 +95,7 @@ class Monitor:
     def failed(self, error: BaseException) -> None:
         """The step is examined now, since a trainer may take its model apart as the error passes."""
         self._stop_looking()
-        if isinstance(error, KeyboardInterrupt) or compat.is_out_of_memory(error) or self._device_failed(error):
+        if self._cannot_be_examined(error):
             self._starts.open = None
         elif isinstance(error, Exception | SystemExit) and not isinstance(error, StopIteration):
             self._examine_left_step(f"the forward pass raised {in_a_line(error)}")
@@ -189,10 +189,13 @@ class Monitor:
         self._stop_looking()
         self.journal.flush(self.number)
         error = getattr(sys, "last_value", None)
-        if isinstance(error, KeyboardInterrupt) or compat.is_out_of_memory(error) or self._device_failed(error):
+        if self._cannot_be_examined(error):
             return
         how = "ended" if error is None else f"raised {in_a_line(error)}"
         self._examine_left_step(f"the script {how} in the middle of a step", exiting=True)
+
+    def _cannot_be_examined(self, error: BaseException | None) -> bool:
+        return isinstance(error, KeyboardInterrupt) or compat.is_out_of_memory(error) or self._device_failed(error)
 
     def _device_failed(self, error: BaseException | None) -> bool:
         if self._watched is not None and error is not None:

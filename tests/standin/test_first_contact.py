@@ -180,10 +180,17 @@ def test_the_noise_is_there(tmp_path, noisy):
     assert amptune.diagnose(write(tmp_path, usual(before=before)), quick=True, launcher=noisy).status == "nothing-found"
 
 
-@pytest.mark.parametrize(
-    "name", ["silent_normaliser", "rounded_positions-bf16", "gradient_underflow", "own_fp32_block"]
-)
+FAULTY = ["silent_normaliser", "rounded_positions-bf16", "gradient_underflow"]
+HEALTHY = ["own_fp32_block", "top_k_ties", "matching_ties-bf16", "converged_regression"]
+
+
+@pytest.mark.parametrize("name", FAULTY + HEALTHY)
 def test_verdicts_and_cures_hold_where_kernels_do_not_repeat(tmp_path, noisy, name):
-    """Steps with ties or a vanishing gradient do not hold yet. docs/benchmarks.md has the whole corpus under noise."""
     case = next(case for case in CASES if case.name == name)
     assert case.mistakes(amptune.search(case.spec(tmp_path), tmp_path / "study", launcher=noisy)) == []
+
+
+def test_unseeded_randomness_is_told_from_the_kernels_noise(tmp_path, noisy):
+    script = usual("x = x + torch.tensor(list(os.urandom(16))).cuda() / 128\n" + STEP)
+    result = amptune.diagnose(write(tmp_path, script), quick=True, launcher=noisy)
+    assert (result.status, result.findings[0].kind) == ("inconclusive", "does-not-repeat")

@@ -97,8 +97,11 @@ def test_a_rate_behind_a_warm_up_is_reached(diagnose_script, name):
     assert result.base.lr == pytest.approx(3.0) and faults(result)[0].kind == "divergence"
 
 
-def test_a_step_that_does_not_repeat_is_inconclusive(diagnose_script):
-    result = diagnose_script(usual("x = x + torch.tensor(list(os.urandom(16))) / 128\n" + STEP))
+@pytest.mark.parametrize(
+    "line", ["x = x + torch.tensor(list(os.urandom(16))) / 128", "x = x[:, torch.tensor(list(os.urandom(16))) % 16]"]
+)
+def test_a_step_that_does_not_repeat_is_inconclusive(diagnose_script, line):
+    result = diagnose_script(usual(f"{line}\n{STEP}"))
     assert (result.status, faults(result)[0].kind) == ("inconclusive", "does-not-repeat")
 
 

@@ -67,6 +67,16 @@ def deviations(half: Tracer, twin: Tracer, dtype: torch.dtype, gradual: bool = F
     return found
 
 
+def differ_before_any_tie(one: Tracer, other: Tracer) -> bool:
+    """Whether a sampled value of `one` differs in any bit, in the forward pass and before a tie was settled."""
+    early = set(one.ops[: one.before_ties])
+    return any(
+        not op.sample.nan_to_num().equal(partner.sample.nan_to_num())
+        for op, partner in paired(one, other).items()
+        if op in early and not op.backward and op.sample is not None and partner.sample is not None
+    )
+
+
 def _largest_flushed(half: torch.Tensor, twin: torch.Tensor, dtype: torch.dtype) -> float:
     info, size = torch.finfo(dtype), twin.abs()
     return size.where((half == 0) & (size < info.tiny * info.eps), 0.0).max().item() if len(half) else 0.0

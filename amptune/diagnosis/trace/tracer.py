@@ -109,6 +109,7 @@ class Tracer(OperatorMode):
         super().__init__()
         self.choices, self._calls = choices, Calls()
         self.ops: list[Op] = []
+        self.before_ties = 0  # how many of them ran before `choices` first settled a tie
         self.nonfinite: list[NonFinite] = []
         self.raised_in: Op | None = None
         self.cut_off: dict[int, Op] = {}  # by a weight's id: its copy from under `no_grad`, used again outside it
@@ -162,6 +163,7 @@ class Tracer(OperatorMode):
             raise
         with no_dispatch():
             if self.choices:
+                self.before_ties = self.before_ties if self.choices.settled else len(self.ops)
                 self.choices.note((site, backward), name, args, kwargs, scores, result)
             work = flops(name, args, result)
             for index, tensor in enumerate(tensors_in(result if isinstance(result, tuple) else [result])):
