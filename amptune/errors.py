@@ -12,6 +12,10 @@ class AmptuneError(ValueError):
     """Bad input or a bad environment. The message names the cause and the fix (exit status 2)."""
 
 
+class TooLarge(AmptuneError):
+    """The model does not fit one process. It may still fit its real ranks."""
+
+
 class SpecMistake(AmptuneError):
     """An error about one key of the spec, to which the coordinator adds the file and line."""
 

@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 from amptune.commands import resume
 from amptune.commands.kinds import outputs_of
 from amptune.commands.workload import inspect, recognised, scratch_folder, supervising
-from amptune.errors import AmptuneError
+from amptune.errors import AmptuneError, TooLarge
 from amptune.formats.files import digest
 from amptune.formats.yaml_text import Document
+from amptune.jobs.job import Job
 from amptune.jobs.launchers.protocol import Launcher
 from amptune.jobs.supervisor import OutOfTime, Supervisor
 from amptune.spec import Space, Spec, load_spec
 from amptune.spec.loader import spec_of_command, spec_of_mapping
+from amptune.study import runs
 from amptune.study.facts import Facts, Manifest
 from amptune.study.folder import StudyFolder, save
 from amptune.study.ownership import OwnFiles, is_result
@@ -197,6 +199,43 @@ def _run(
     quick: bool = False,
 ) -> Result:
     """Without `own` the base is only judged, and nothing is kept."""
+    began = time.monotonic()
+    try:
+        if not spec.budget.one_process:
+            raise TooLarge("budget.one_process is false, which is only for a script with several sharded ranks")
+        return _run_trials(spec, document, folder, supervisor, jobs, replay, narrator, own, quick)
+    except TooLarge as error:
+        if spec.workload.kind != "script":
+            raise
+        why = str(error)
+    from amptune.tuning.result.too_large import conclude_too_large
+
+    narrator.now("the model does not fit one process, so it is watched on its real ranks")
+    with scratch_folder(spec) as scratch:
+        reply = supervisor.run(Job(kind="inspect", spec=spec, too_large=why), scratch / "ranks")
+    if reply.facts is None or reply.record is None:
+        raise reply.as_error()
+    why = "it does not fit" if spec.budget.one_process else "budget.one_process is false"
+    result = conclude_too_large(spec, reply.facts, reply.record, why, time.monotonic() - began)
+    if own is not None and reply.record.added:
+        (folder.path / "runs").mkdir(exist_ok=True)
+        runs.learn(folder.path, reply.record.added, result.base.precision)
+        command = f"amptune run --out {{study}} -- {spec.workload.command}"
+        result = result.model_copy(update={"study": folder.path, "files": (runs.LEARNED_FILE,), "command": command})
+    return result
+
+
+def _run_trials(
+    spec: Spec,
+    document: Document,
+    folder: StudyFolder,
+    supervisor: Supervisor,
+    jobs: int,
+    replay: Sequence[PathLike],
+    narrator: Narrator,
+    own: OwnFiles | None,
+    quick: bool,
+) -> Result:
     began, judge_only, progress = time.monotonic(), own is None, narrator.progress
     replays = {digest(file): str(file) for file in (Path(p).expanduser().absolute() for p in replay)}
     earlier = resume.earlier_manifest(folder, spec)

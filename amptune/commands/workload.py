@@ -38,7 +38,7 @@ def inspect(
     if reply.error is not None:
         if reply.key and document and document.data:
             raise document.error(reply.key, reply.error)
-        raise AmptuneError(reply.error)
+        raise reply.as_error()
     assert reply.facts is not None
     return reply.facts.model_copy(update={"machine": supervisor.launcher.adapt(reply.facts.machine, reply.modules)})
 

@@ -92,7 +92,7 @@ def for_exception(half: Traced, mode: Mode) -> Blame:
     op = half.trace.raised_in
     site = op.site if op is not None and op.backward else half.result.error_site
     kind = "overflow" if "overflow" in str(half.result.error).lower() else "refused-operator"
-    message = f"in {mode.name.removeprefix('pure-')} {half.result.symptom()}; " + (
+    message = f"in {mode.name.rpartition('-')[2]} {half.result.symptom()}; " + (
         "in fp32 it runs" if mode.half else "without the half types that the code asks for it runs"
     )
     nearby = [op] if op else [o for o in half.trace.ops[-8:] if o.half][-1:]

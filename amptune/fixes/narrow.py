@@ -77,7 +77,7 @@ class _Narrower:
                 break
         if best is None or best[0] < min(candidates.MIN_HALF_SHARE, self.share - AS_CHEAP):
             return False
-        half = self.twins.mode.name.removeprefix("pure-") if self.twins.mode.half else "half precision"
+        half = self.twins.mode.name.rpartition("-")[2] if self.twins.mode.half else "half precision"
         self.edits += commented(best[1], _REASONS[blames[0].kind].format(half=half))
         return True
 

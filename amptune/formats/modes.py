@@ -1,4 +1,4 @@
-"""The six precision modes, by name."""
+"""The precision modes, by name."""
 
 from dataclasses import dataclass
 
@@ -16,14 +16,19 @@ class Mode:
     tf32: bool | None = None  # None leaves torch's defaults
     widens: bool = False  # it stays in fp32 even where the user's code or weights ask for a half type
     unscaled: bool = False  # fp16 as a script has it that lacks a loss scaler
+    masters: bool = False  # its half weights are copies of fp32 ones, which take the updates, as in FSDP and DeepSpeed
 
     @property
     def half_weights(self) -> bool:
         return self.half is not None and not self.autocast
 
     @property
+    def rounds_updates(self) -> bool:
+        return self.half_weights and not self.masters
+
+    @property
     def scales_loss(self) -> bool:
-        return self.autocast and self.half == "float16" and not self.unscaled
+        return (self.autocast or self.masters) and self.half == "float16" and not self.unscaled
 
     @property
     def needs_ampere(self) -> bool:
@@ -39,6 +44,8 @@ MODES = {
         Mode("bf16", "bfloat16", autocast=True),
         Mode("pure-fp16", "float16"),
         Mode("pure-bf16", "bfloat16"),
+        Mode("master-fp16", "float16", masters=True),
+        Mode("master-bf16", "bfloat16", masters=True),
     )
 }
 FP32 = Mode("fp32", tf32=False, widens=True)  # of twins and controls; MODES["fp32"] is what a user would run

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from amptune.errors import AmptuneError, TooLarge
 from amptune.spec import Settings, Spec
 from amptune.study.facts import Facts, Needs, Script
 from amptune.study.patches import Edit, Patch
@@ -14,6 +15,10 @@ PROVISIONAL = "provisional.json"
 RENDEZVOUS = "rendezvous"
 OWN_CARDS = "AMPTUNE_OWN_CARDS"  # in a job that has been dealt some: the user's CUDA_VISIBLE_DEVICES, as JSON
 CANNOT_WRITE = 174  # the exit status of a worker that could not leave its reply
+FIRST_STEPS_DO_NOT_FIT = (
+    "the memory runs out in amptune's first steps. They run in one process and in fp32, and so may need more than "
+    "your own training does. Use a smaller batch, or run amptune where there is more memory"
+)
 # Trials trace eagerly, and asking whether there is a GPU must not spoil a later fork.
 WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONHASHSEED": "0"}
 # Trackers are off. Libraries read this as they are imported, which may be in the warm server.
@@ -42,6 +47,8 @@ class Job(Record):
     rescan: int = 0  # scan just so many samples, to compare them with an earlier scan
     ranks: int = 1
     script: Script | None = None  # what the first look at a script found
+    on_engine: bool = False  # its ranks run the script's real FSDP or DeepSpeed
+    too_large: str = ""  # why no one process can play them, if none can
     edits: tuple[Edit, ...] | None = None  # for a trial that tries these in place of regions
 
     # What an earlier run of this job has shown.
@@ -115,10 +122,14 @@ class Reply(Record):
     checks: tuple[Check, ...] = ()
     speed: float | str | None = None  # samples a second, or why it could not be timed
     device_failed: bool = False
+    too_large: bool = False  # the error is that one process has run out of memory
     edits: tuple[Edit, ...] = ()  # to try next
     fixed: tuple[Finding, ...] = ()  # what the newest of them are for
     patches: tuple[Patch, ...] = ()
     again: Job | None = None  # to run in this one's place, in a fresh process
+
+    def as_error(self) -> AmptuneError:
+        return (TooLarge if self.too_large else AmptuneError)(self.error)
 
 
 def reply_file(folder: Path, rank: int) -> Path:

@@ -11,7 +11,18 @@ from pathlib import Path
 import amptune
 from amptune.errors import AmptuneError
 from amptune.formats.files import remove_tree
-from amptune.jobs.job import CANNOT_WRITE, JOB, PROVISIONAL, RENDEZVOUS, Job, Reply, beat_file, log_file, reply_file
+from amptune.jobs.job import (
+    CANNOT_WRITE,
+    FIRST_STEPS_DO_NOT_FIT,
+    JOB,
+    PROVISIONAL,
+    RENDEZVOUS,
+    Job,
+    Reply,
+    beat_file,
+    log_file,
+    reply_file,
+)
 from amptune.jobs.launchers.protocol import Launcher, Lost, Running
 from amptune.judge.crash import growth
 from amptune.study.folder import HELD_BACK, REFUSED, SCRIPT_FILES, STEPS, load, read_steps, save
@@ -163,6 +174,8 @@ def _died(job: Job, folder: Path, rank: int, status: int) -> Reply:
     how = f"exited with status {status}"
     with suppress(ValueError):
         how = f"was killed by {signal.Signals(-status).name}"
+    if job.kind == "inspect" and status == -signal.SIGKILL and not job.on_engine:
+        return Reply(error=f"the workload's process {how}, as when {FIRST_STEPS_DO_NOT_FIT}", too_large=True)
     if job.plan is None or job.kind != "trial":
         return Reply(error=f"the workload's process {how}:\n{_read(log_file(folder, rank))[-1500:]}".strip())
     if (folder / PROVISIONAL).exists():
@@ -176,6 +189,8 @@ def _died(job: Job, folder: Path, rank: int, status: int) -> Reply:
         return Reply(record=job.whole(job.plan.ended("diverged", finding, steps=len(steps))))
     if status == -signal.SIGKILL:
         message = f"{who} {how} at step {len(steps)}, as happens when the machine runs out of memory"
+        if job.ranks == 1 and job.plan.probe:
+            message += ". Beside the training it held amptune's copy of the trained weights, and of their gradients"
         return _ended(job, "out-of-memory", message, "use a smaller batch, or fewer --jobs", fields)
     return _ended(job, "crash", f"{who} {how} at step {len(steps)}", "read the trial's output.txt", fields)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from amptune.errors import AmptuneError
+from amptune.errors import TooLarge
 from amptune.jobs.job import Job
 from amptune.jobs.supervisor import Supervisor
 from amptune.study.folder import NEWS, read_lines
@@ -28,12 +28,19 @@ class TrialJob:
             return plan.ended("untested", Finding(kind="untested", message=message, advice=advice))
         alone = self._run(self.job.but(plan=plan.model_copy(update={"ranks": 1})))
         foreseen = alone.outcome == "rank-fault" and alone.samples_swept  # real ranks may add the rank and step
-        if plan.ranks == 1 or not (alone.stable or foreseen):
+        sharded = self.job.facts.script is not None and self.job.facts.script.engine is not None
+        if sharded and alone.outcome == "out-of-memory" and plan.settings.gpus > 1:
+            raise TooLarge(alone.findings[0].message)
+        on_engine = sharded and plan.measure and plan.steps > 0 and plan.ranks == plan.settings.gpus
+        if not (plan.ranks > 1 or on_engine) or not (alone.stable or foreseen):
             return alone
         plain = plan.model_copy(
             update={"settings": alone.settings, "probe": False, "sweep_seconds": 0.0, "replays": ()}
         )
-        together = self._run(self.job.but(plan=plain, ranks=plan.ranks, replays=()))
+        together = self._run(self.job.but(plan=plain, ranks=plan.ranks, replays=(), then=None, on_engine=on_engine))
+        if on_engine:
+            together = together.model_copy(update={"steps": alone.steps})  # that may have gone on for longer
+            alone = alone.model_copy(update={"settings": together.settings, "added": (*alone.added, *together.added)})
         return alone.model_copy(
             update={
                 **{name: getattr(together, name) for name in ("ranks", "steps", "samples_per_second", "waiting_share")},
@@ -51,7 +58,7 @@ class TrialJob:
         finally:
             self._read_news()
         if reply.record is None:
-            raise AmptuneError(reply.error)
+            raise reply.as_error()
         return reply.record
 
     def _poll(self) -> None:

@@ -86,7 +86,7 @@ class Judge:
 
     def _needs_fp32(self, record: TrialRecord) -> bool:
         """Twins vouch for each gradient, unless the floor is high, but not for what half weights make of it."""
-        if record.settings.mode.half_weights or record.suspect is not None:
+        if record.settings.mode.rounds_updates or record.suspect is not None:
             return True
         if self.learns_plainly(record) or not record.probed:  # a trial without twins only shows that nothing breaks
             return False

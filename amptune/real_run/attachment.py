@@ -7,12 +7,15 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from amptune.diagnosis.replay import compiling
+from amptune.engines.engine import Engine
+from amptune.engines.real import RealEngines
 from amptune.errors import in_a_line
 from amptune.formats.allowlist import Region
 from amptune.formats.files import printable
@@ -59,11 +62,20 @@ class RealRun(Attachment):
         self._has_new_optimizer, self._updates = False, 0
         self._reported: list[str] | None = None
         self.precision.entering, self.precision.failed = self._begin, self._failed
+        self.engine = Engine(self.precision)
+        self.engines = RealEngines(self, self.engine)
+        self.engines.on_update = self.engine_updated
         adapt_trainers(self)
         _patches.wrap(torch, "compile", self._note_compiling)
 
     def note_random(self) -> None:
         self.random = RandomState.capture()
+
+    def trained(self) -> list[torch.Tensor]:
+        behind = {optimizer: self.engines.weights_behind(optimizer) for optimizer in self.built_rates}
+        if not any(behind.values()):
+            return super().trained()
+        return [weight for weights in behind.values() for weight in weights or ()]
 
     def follow(self, optimizer: Optimizer) -> None:
         super().follow(optimizer)
@@ -125,14 +137,18 @@ class RealRun(Attachment):
         self.note_random()
         return result
 
-    def _backward(self, stock: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(self, stock: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if self.on_backward is None or not self.at_top():
-            return super()._backward(stock, tensors, *args, **kwargs)
+            return super().backward(stock, tensors, *args, **kwargs)
         self.precision.release()
         terms, scaled = self.losses.take(tensors if isinstance(tensors, torch.Tensor) else tensors[0])
         with self._deeper():
             self.on_backward(tensors, args[0] if args else kwargs.get("grad_tensors"), scaled, terms)
         raise StopReplay
+
+    def engine_updated(self, skipped: bool, scale: float, is_near_the_end: bool) -> None:
+        if self._monitor is not None:
+            self._monitor.engine_updated(skipped, scale, is_near_the_end)
 
     def _begin(self) -> "Monitor | None":
         if self.on_backward is not None or not (self.at_top() and self.built_rates and torch.is_grad_enabled()):
@@ -189,8 +205,14 @@ class RealRun(Attachment):
             say(f"in {self._updates} steps these fp32 regions have not run: {', '.join(idle)}")
 
     def _note_compiling(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.compiled = True
+        # DeepSpeed compiles functions as it is imported, and that must not keep its runs from being looked at.
+        self.compiled |= "deepspeed" not in sys.modules or compiling.is_for_the_script(args, kwargs)
         return stock(*args, **kwargs)
+
+
+def refuse(why: str) -> NoReturn:
+    """End the run, whatever the script catches."""
+    raise SystemExit(f"amptune: {why}. Without `amptune run` it trains unwatched")
 
 
 def say(text: str) -> None:

@@ -1,5 +1,6 @@
 """Find out why a step of the real run went wrong, or is about to."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,6 +15,7 @@ from amptune.formats.modes import FP32
 from amptune.real_run.replay.live_run import RunStep
 from amptune.real_run.symptoms import Losses
 from amptune.runtime.bad_step import Symptom
+from amptune.runtime.compat import first_nonfinite
 from amptune.study.records import Finding
 
 # Where ranks differ, the first of these counts. "own" is a failure of amptune's.
@@ -37,7 +39,7 @@ def of_bad_step(step: RunStep, symptom: Symptom | None, losses: Losses) -> Cause
         return Cause("unknown" if symptom else "none", note="it passes when it is taken again")
     twin = twins.of(found)
     total = sum(map(abs, twin.terms.values()))
-    if not all(weight.isfinite().all() for weight in step.live.parameters.values()):
+    if first_nonfinite({name: weight.detach() for name, weight in step.live.parameters.items()}) is not None:
         return _diverged(found, "the weights are no longer finite")
     if losses.exploded(total if twin.forward_ok else float("inf")):
         return _diverged(found, f"the loss had risen from {losses.first:.4g} to {losses.last:.4g}")
@@ -50,6 +52,14 @@ def of_bad_step(step: RunStep, symptom: Symptom | None, losses: Losses) -> Cause
     if step.live.began_with_infinities():
         return Cause("unknown", note="a half-precision value had overflowed before the step's first model call")
     return _in_fp32_too(found)
+
+
+def of_forward_pass(step: RunStep, symptom: Symptom, losses: Losses) -> Cause:
+    """For a sharded model whose loss is finite. An overflow on the way may still be what has spoilt the gradients."""
+    cause = of_large_values(step, PeakLimit(math.inf, frozenset()), losses)
+    if cause.regions or symptom.kind == "zero":
+        return cause
+    return Cause("unknown", note="its forward pass shows no cause, and a sharded model's backward pass is not replayed")
 
 
 def of_dead_term(step: RunStep, term: str) -> Cause:

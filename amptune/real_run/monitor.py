@@ -4,7 +4,7 @@ import functools
 import multiprocessing.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from amptune.diagnosis.headroom import PeakLimit
-from amptune.errors import in_a_line
+from amptune.errors import AmptuneError, in_a_line
 from amptune.real_run.attachment import RealRun
 from amptune.real_run.examine import CAUSES, Cause
 from amptune.real_run.journal import Journal
@@ -25,6 +25,7 @@ from amptune.runtime import compat
 from amptune.runtime.bad_step import Symptom
 from amptune.runtime.guard.guard import TrainingFault
 from amptune.runtime.hooks.losses import Terms
+from amptune.runtime.monkeypatch import temporarily
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -143,16 +144,22 @@ class Monitor:
             left_out.remove(optimizer)
             self._overflowed = None
             return False
-        if self._watched is not None and not self._watched.symptoms.overflows:
+        if self._watched is not None and not (self._watched.symptoms.overflows or self.run.engines.loss_scale):
             self._watched.symptoms.updated()
         return True
+
+    @_never_raising
+    def engine_updated(self, skipped: bool, scale: float, is_near_the_end: bool) -> None:
+        self.watched.symptoms.engine_updated(skipped, scale, is_near_the_end)
 
     # What it does about it.
 
     def _confer(self, start: StepStart | None, symptom: Symptom | None, limit: PeakLimit | None) -> None:
         step = self.number if start is None else start.number
         cause, self._untold = self._untold or Cause("none"), None
-        if self._failure is None and (symptom or limit):
+        if self.run.engine.name is not None:
+            cause = self._examine_together(step, start, symptom, limit)
+        elif self._failure is None and (symptom or limit):
             with self._minding_errors():
                 cause = self._responses.examine(self.watched, step, start, symptom, limit)
         causes, symptoms, failures = zip(*self._ranks.gather((cause, symptom, self._failure is not None)))
@@ -171,6 +178,30 @@ class Monitor:
         if stop is not None:
             raise TrainingFault(*stop)
 
+    def _examine_together(
+        self, step: int, start: StepStart | None, symptom: Symptom | None, limit: PeakLimit | None
+    ) -> Cause:
+        """Each rank that has seen something leads in its turn, until one has found the cause."""
+        is_able = self._failure is None and self.watched.can_replay(start)
+        able, asking = zip(*self._ranks.gather((is_able, bool(symptom or limit))))
+        if not all(able):
+            self.journal.give_up("diagnosing a step", step, AmptuneError("not every rank can take it again"))
+            return Cause("own")
+        cause = Cause("none")
+        for leader in (rank for rank, asks in enumerate(asking) if asks):
+            send = functools.partial(self._ranks.broadcast, sender=leader)
+            with self._minding_errors():
+                if leader != (own_rank() or 0):
+                    self.watched.follow(start, functools.partial(send, None))
+                else:
+                    with ExitStack() as stack:
+                        stack.callback(send, None)
+                        stack.enter_context(temporarily(self.watched, announce=send))
+                        cause = self._responses.examine(self.watched, step, start, symptom, limit)
+            if any(self._ranks.any(bool(cause.findings), self._failure is not None)):
+                break
+        return cause
+
     def _examine_left_step(self, reason: str, exiting: bool = False) -> None:
         """No other rank can be asked here, since they may be inside a collective."""
         start = self._starts.left()
@@ -178,7 +209,7 @@ class Monitor:
             start = self._step[0]
         elif exiting and start is None and self._watched is not None and self._watched.symptoms.scale is None:
             start = self._overflowed
-        if start is None:
+        if start is None or self.run.engine.name is not None:  # a sharded model's replay needs all ranks
             return
         with nullcontext() if self.journal.rank is None else leaving_together(Path(self.run.orders.run).parent):
             cause = self._responses.explain(self.watched, start, reason, exiting)

@@ -44,6 +44,12 @@ class Ranks:
         dist.all_gather_object(items, item, self._group)
         return items
 
+    def broadcast(self, item: Item, sender: int) -> Item:
+        items = [item]
+        if self._group is not None:
+            dist.broadcast_object_list(items, sender, self._group)
+        return items[0]
+
 
 def own_rank() -> int | None:
     """None if there is only one."""

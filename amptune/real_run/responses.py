@@ -116,6 +116,8 @@ class Responses:
         if start is not None:
             models.attributes.restore(start.attributes)
         for optimizer in self.run.built_rates:
+            if self.run.engines.weights_behind(optimizer):
+                self.left_out.add(optimizer)
             for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
                 if weight.grad is not None:
                     weight.grad.detach().zero_()

@@ -39,6 +39,7 @@ class Symptoms:
         self._overflowed_at: float | None = None  # the scale, if no update has been made since
         self._first: list[float] = []
         self._last = 0.0
+        self._collapse: Symptom | None = None  # that an engine's update has shown
 
     @property
     def losses(self) -> Losses:
@@ -61,12 +62,23 @@ class Symptoms:
             self._first.append(self._last)
         if self.overflows and (symptom := self._overflow()):
             return symptom
+        if self._collapse is not None:
+            symptom, self._collapse = self._collapse, None
+            return symptom
         dead = self._zeros.observe(vitals.losses[0])
         return dead[0] if dead else None
 
     def updated(self) -> None:
         self._overflowed_at = None
         self._skips.observe(False, self.scale or 1.0)
+
+    def engine_updated(self, skipped: bool, scale: float, is_near_the_end: bool) -> None:
+        """DeepSpeed keeps its gradients to itself, and tells only afterwards whether they overflowed."""
+        self._collapse = self._skips.observe(skipped, scale)
+        if skipped and is_near_the_end:
+            self._collapse = Symptom("scale", f"the loss scale has collapsed to {scale:.3g}, near DeepSpeed's minimum")
+        if self._collapse is not None:
+            self._skips = bad_step.Skips()
 
     def _overflow(self) -> Symptom | None:
         if self.scale is None or self.scale == self._overflowed_at:  # the gradients are still being added up

@@ -1,9 +1,11 @@
 """The models that a real run now trains, with all that is followed of them."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -13,7 +15,7 @@ from torch.optim import Optimizer
 
 from amptune.diagnosis.headroom import PeakLimit
 from amptune.diagnosis.replay.generators import is_own
-from amptune.diagnosis.step import Regions
+from amptune.diagnosis.step import Regions, Replay
 from amptune.diagnosis.trace.sites import Sites
 from amptune.errors import AmptuneError
 from amptune.formats.modes import MODES, Mode
@@ -22,9 +24,10 @@ from amptune.real_run.attachment import RealRun, say
 from amptune.real_run.examine import Cause
 from amptune.real_run.journal import Journal
 from amptune.real_run.peaks import Look, Peaks
-from amptune.real_run.replay.alone import alone
+from amptune.real_run.replay.alone import alone, unnoticed
 from amptune.real_run.replay.live_run import LiveRun, NewHalfKernel, RunStep
 from amptune.real_run.replay.starts import StepStart, users_frames
+from amptune.real_run.replay.together import ShardedRun
 from amptune.real_run.symptoms import Symptoms
 from amptune.runtime import compat, regions
 from amptune.runtime.bad_step import Symptom, bad_gradient
@@ -48,6 +51,7 @@ class WatchedModels:
         self._peaks = Peaks(number + 1)  # by when it is known whether the script compiles
         self._look: Look | None = None  # at the step under way
         self._is_looking = self._cannot_replay = False
+        self.announce: Callable[[Replay], object] | None = None  # while this rank leads a sharded model's replays
         self._scaled = False  # whether the script's own scaler scaled the latest loss
 
     @property
@@ -58,10 +62,31 @@ class WatchedModels:
             name = precision.mode.name
         elif precision.asked_for:
             name = _NAMES[precision.asked_for[0]]
+        elif self.run.engine.half is not None:
+            name = f"master-{_NAMES[self.run.engine.half]}"
         else:
             half = next((weight.dtype for weight in self.model.parameters() if weight.dtype in HALF), None)
             name = "fp32" if half is None else f"pure-{_NAMES[half]}"
         return replace(MODES[name], tf32=None)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.run.engine.name is not None
+
+    def can_replay(self, start: StepStart | None) -> bool:
+        return start is not None and start.statements is not None and not self._cannot_replay
+
+    def follow(self, start: StepStart | None, hear: Callable[[], Replay | None]) -> None:
+        """Take this rank's own step each time that the leading one takes its."""
+
+        def serve(step: RunStep) -> bool:
+            while (how := hear()) is not None:
+                with suppress(AmptuneError):  # a region that fits nothing, which the leader meets too
+                    step.run(how)
+            return True
+
+        if not self._replay(start, serve):
+            raise AmptuneError("a rank of a sharded model could not take its step again")
 
     def bad_gradient(self, optimizer: Optimizer) -> Symptom | None:
         """One that this optimizer is about to use. A fused one is told of an overflow, and skips by itself."""
@@ -73,13 +98,14 @@ class WatchedModels:
     def raise_scale_again(self) -> None:
         """After the cure of a collapse. By itself a scaler would take thousands of steps for each doubling."""
         scale = self._scale()
+        self.run.engines.set_loss_scale(self.symptoms.highest_scale)
         if isinstance(scale, torch.Tensor):
             scale.fill_(self.symptoms.highest_scale)
         elif self.run.supplied is not None:
             self.run.supplied.value = self.symptoms.highest_scale
 
     def begin(self, start: StepStart, place_in_update: int) -> None:
-        if self.saver.rescues:
+        if self.saver.rescues and not self.is_sharded:
             self.saver.keep(self._for_a_file(start, self.run.batches.likely(place_in_update, start.values)))
         self._look = None
         if self._is_due(start) and not self.run.compiled:
@@ -100,8 +126,10 @@ class WatchedModels:
             if self.symptoms.buffers.drop_unless_finite(start.attributes):
                 symptom = self.symptoms.read(terms, self._scale())
         if symptom is None and start is not None and self._is_due(start):
-            sizes = self._look.sizes() if self._look else self._look_again(start)
-            limit = self._peaks.observe(start.number, sizes)
+            if self._look is None and self.is_sharded:  # a second pass needs all ranks, who then look for overflows
+                limit = self._peaks.observe(start.number, {}) or PeakLimit(math.inf, frozenset())
+            else:
+                limit = self._peaks.observe(start.number, self._look.sizes() if self._look else self._look_again(start))
             self.journal.note_largest(start.number, self._peaks.largest)
         self._look = None
         self.journal.note_step(self.symptoms.loss, self.symptoms.scale)
@@ -122,6 +150,8 @@ class WatchedModels:
         """With neither a symptom nor a limit, the script has left the step."""
 
         def ask(step: RunStep) -> Cause:
+            if self.is_sharded and symptom is not None and symptom.kind in ("zero", "scale", "gradient"):
+                return examine.of_forward_pass(step, symptom, self.symptoms.losses)
             if symptom is not None and symptom.kind == "zero":
                 return examine.of_dead_term(step, symptom.term or "")
             if symptom is not None and symptom.kind == "gradient" and self._scaled:
@@ -141,12 +171,12 @@ class WatchedModels:
 
     def save(self, start: StepStart | None, reason: str) -> tuple[str, Path | None]:
         """As the guard does, and in its words."""
-        if start is None:
+        if start is None or self.is_sharded:
             return reason, None
         return self.saver.save(reason, self._as_it_ran(start), self.symptoms.scale, numbers=_numbers(start))
 
     def write(self, start: StepStart | None, reason: str, cause: Cause) -> Path | None:
-        if start is None:
+        if start is None or self.is_sharded:  # no rank has the weights
             return None
         try:
             fields = {"numbers": _numbers(start), "limit": cause.limit}
@@ -167,7 +197,7 @@ class WatchedModels:
     def _scale(self) -> torch.Tensor | float | None:
         if self._scaled:
             return compat.scale_of(self.run.own_scaler)
-        return self.run.supplied.value if self.run.supplies_scale and self.run.supplied else None
+        return self.run.supplied.value if self.run.supplies_scale and self.run.supplied else self.run.engines.loss_scale
 
     def _replay(self, start: StepStart | None, ask: Callable[[RunStep], Any]) -> Any:
         """None if that fails, which is said once. After running out of memory it tries again with less."""
@@ -197,10 +227,13 @@ class WatchedModels:
     @contextmanager
     def _at(self, start: StepStart) -> Iterator[RunStep]:
         modes, scale = compat.function_modes(), self._scale() if self._scaled else 1.0
-        with compat.thread_state_set_aside(), compat.with_function_modes(modes), alone(self.model):
+        with compat.thread_state_set_aside(), compat.with_function_modes(modes), unnoticed(), ExitStack() as stack:
+            if not self.is_sharded:
+                stack.enter_context(alone())
             # Taking a candidate out again must not take out a region that the script has put in by itself.
             self.run.add_regions(regions.applied(self.model.main) if self.model.main is not None else ())
-            live = LiveRun(self.run, start, self.mode, float(scale or 1.0), self.symptoms.buffers)
+            kind = partial(ShardedRun, announce=self.announce) if self.is_sharded else LiveRun
+            live = kind(self.run, start, self.mode, float(scale or 1.0), self.symptoms.buffers)
             yield live.step(self.run.batches.among(start.values()))
 
     def _as_it_ran(self, start: StepStart) -> Start:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -31,6 +31,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 HALF = (torch.float16, torch.bfloat16)
 _BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
 SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # the class that has the methods
+SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"  # the module of FSDP's subclass
 _is_compiling: Any = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 REDUCES_HALVES = torch.__version__ >= "2.10"  # the oldest whose CPU minimum and maximum of halves are known to be fast
 _DYNAMO_TRACES_REGIONS = torch.__version__ >= "2.10"  # the oldest on which this is tested
@@ -60,6 +61,10 @@ def _higher_order(operator: Any, mode: OperatorMode, /, *args: Any, **kwargs: An
 
 def dispatch_modes() -> list[Any]:
     return _get_current_dispatch_mode_stack()
+
+
+def modes_set_aside() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
 
 
 def leave_mode(mode: TorchDispatchMode) -> None:
@@ -224,6 +229,21 @@ def scale_of(scaler: Any) -> torch.Tensor | float:
     return scaler.get_scale() if scaler._scale is None else scaler._scale
 
 
+def set_gradient(weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    """Also one of another type than the weight, as a half weight's is on the way to its fp32 master."""
+    if gradient is None or gradient.dtype == weight.dtype:
+        weight.grad = gradient
+        return
+    values, gradient.data = gradient.data, weight.data
+    weight.grad = gradient
+    gradient.data = values
+
+
+def own_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, on which no operator waits for the other ranks."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
@@ -274,7 +294,7 @@ def result_aliases(operator: Any) -> Literal["view", "in-place"] | None:
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """One norm a tensor, in a single kernel launch on CUDA. Non-finite where the tensor is."""
-    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    dense = [t.coalesce().values() if t.is_sparse else own_shard(t) for t in tensors]
     wide = [t for t in dense if t.dtype not in HALF]
     fused = iter(torch._foreach_norm(wide) if wide else ())
     # Half tensors go one at a time, since fp32 copies of them all may not fit.
@@ -288,4 +308,4 @@ def first_nonfinite(tensors: Mapping[Key, torch.Tensor]) -> Key | None:
         sizes = [size.cpu() for size in sizes]
     finite = torch.stack(sizes).isfinite().tolist() if sizes else []
     suspects = (key for key, fine in zip(tensors, finite) if not fine)  # or only the norm overflowed
-    return next((key for key in suspects if not tensors[key].to_dense().isfinite().all()), None)
+    return next((key for key in suspects if not own_shard(tensors[key]).to_dense().isfinite().all()), None)

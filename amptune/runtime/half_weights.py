@@ -4,14 +4,14 @@ Inside a region such weights are swapped for fp32 copies. Its results stay in fp
 layers that would refuse them is made to cast its input first.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from amptune.runtime.compat import HALF, autocast_enabled
+from amptune.runtime.compat import HALF, autocast_enabled, is_compiling, own_shard
 
 _ONE_DTYPE = (
     *(nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
@@ -19,15 +19,42 @@ _ONE_DTYPE = (
 )
 
 
+FSDP_MARK = "_is_fsdp_managed_module"
+_ZERO_MARK = "ds_id"
+
+
+def is_gathered(module: nn.Module) -> bool:
+    """Whether FSDP or ZeRO 3 keeps its weights. They are whole, and may be half, only while it is called."""
+    return FSDP_MARK in vars(module) or _ZERO_MARK in vars(module)
+
+
 def has_half_weights(model: nn.Module) -> bool:
-    return any(parameter.dtype in HALF for parameter in model.parameters())
+    return any(parameter.dtype in HALF for parameter in model.parameters()) or any(map(is_gathered, model.modules()))
 
 
 @contextmanager
-def widened(modules: Iterable[nn.Module]) -> Iterator[None]:
+def widened(owners: Sequence[nn.Module], inner_too: bool = True) -> Iterator[None]:
     """Gradients flow back through the copies, and what is written to a buffer is kept."""
+    inner = dict.fromkeys(part for owner in owners if inner_too for part in owner.modules() if part not in owners)
+    with ExitStack() as stack:
+        stack.enter_context(_swapped([*owners, *(module for module in inner if _ZERO_MARK not in vars(module))]))
+        for module in filter(is_gathered, inner):
+            _widen_when_called(module, stack)
+        yield
+
+
+def _widen_when_called(module: nn.Module, stack: ExitStack) -> None:
+    """After the engine's hook has gathered its weights, and until just before another lets go of them."""
+    call = stack.enter_context(ExitStack())
+    parts = [module] if _ZERO_MARK in vars(module) else list(module.modules())
+    stack.enter_context(module.register_forward_pre_hook(lambda *given: call.enter_context(_swapped(parts))))
+    stack.enter_context(module.register_forward_hook(lambda *given: call.close(), prepend=True))
+
+
+@contextmanager
+def _swapped(modules: Iterable[nn.Module]) -> Iterator[None]:
     present = (entry for module in modules for entry in _own_tensors(module))
-    swaps: list[Any] = [(home, name, own, own.float()) for home, name, own in present if own.dtype in HALF]
+    swaps: list[Any] = [(home, name, own, own.float()) for home, name, own in present if _can_widen(own)]
     for home, name, _, copy in swaps:
         home[name] = copy
     try:
@@ -40,12 +67,21 @@ def widened(modules: Iterable[nn.Module]) -> Iterator[None]:
                     own.data.copy_(copy.detach())  # BatchNorm leaves the version as it is
 
 
+def _can_widen(tensor: torch.Tensor) -> bool:
+    """A shard is no weight yet, and an engine frees the memory of one that it has let go of."""
+    if tensor.dtype not in HALF or own_shard(tensor) is not tensor:
+        return False
+    return is_compiling() or tensor.is_sparse or tensor.untyped_storage().nbytes() > 0
+
+
 def _own_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
     """Each parameter and buffer, after the dict that holds it and its name there."""
     for home in (module._parameters, module._buffers):
         yield from ((home, name, own) for name, own in home.items() if own is not None)
     attributes = vars(module)  # where a DataParallel replica keeps its weights
     yield from ((attributes, name, attributes[name]) for name in attributes.get("_former_parameters", ()))
+    if FSDP_MARK in attributes:  # as does FSDP's wrapper class
+        yield from [(attributes, name, own) for name, own in attributes.items() if isinstance(own, torch.Tensor)]
 
 
 def cast_inputs(model: nn.Module, wanted: bool, skip: Iterable[nn.Module] = ()) -> None:
@@ -59,7 +95,7 @@ def cast_inputs(model: nn.Module, wanted: bool, skip: Iterable[nn.Module] = ()) 
 
 
 def _meet_weights(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    weight = next(module.parameters(), None)
+    weight = next(module.parameters(), getattr(module, "weight", None))
     if weight is None:  # a DataParallel replica
         weight = next(own for inner in module.modules() for own in vars(inner)["_former_parameters"].values())
     if weight.dtype not in HALF or autocast_enabled("cpu" if weight.is_cpu else "cuda"):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -22,9 +23,12 @@ Model = TypeVar("Model", bound=nn.Module)
 Entries = str | os.PathLike[str] | Iterable[Region | Mapping[str, Any]]
 
 LATER = "<later>"  # holds the models that a script builds after its first training has begun
+FSDP_INNER = "_fsdp_wrapped_module"
+_INNER = ("_orig_mod", FSDP_INNER)  # what wrappers call the module that they hold
 _APPLIED = "_amptune_regions"
 _REPLICATE = "_replicate_for_data_parallel"
 _fired: set[Region] = set()
+_models: WeakSet[nn.Module] = WeakSet()  # that have regions, and were not sharded when they got them
 _thread = threading.local()  # .resume: the autocasts that a body-only region hands on to its modules
 
 
@@ -56,6 +60,7 @@ def apply(model: Model, allowlist: Entries) -> Model:
         vars(root)[_APPLIED] = _Applied(tuple(dict.fromkeys((*applied(root), *regions))))
         vars(root).setdefault("_apply", _FollowCasts(root))
         _follow_weights(root)
+        _models.add(root)
     return model
 
 
@@ -117,24 +122,28 @@ def note_fired(region: Region) -> None:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The user's model inside DDP and `torch.compile`."""
+    """The user's model inside DDP, FSDP, DeepSpeed and `torch.compile`."""
     while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model._orig_mod  # type: ignore[assignment]
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or _is_deepspeeds(model):
+            model = model.module  # type: ignore[assignment]
+        elif inner := next((name for name in _INNER if name in model._modules), None):
+            model = model._modules[inner]  # type: ignore[assignment]
         elif "_forward_module" in model._modules:  # Lightning Fabric's
             model = model._modules.get("_original_module") or model._forward_module  # type: ignore[assignment]
         else:
             return model
 
 
+def _is_deepspeeds(model: nn.Module) -> bool:
+    return type(model).__module__.startswith("deepspeed.runtime") and "module" in model._modules
+
+
 def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Every path to every module, as it reads without `torch.compile`'s wrappers."""
+    """Every path to every module, as it reads without the wrappers of `torch.compile` and FSDP."""
     return [
-        (".".join(part for part in path.split(".") if part != "_orig_mod"), module)
+        (".".join(part for part in path.split(".") if part not in _INNER), module)
         for path, module in model.named_modules(remove_duplicate=False)
-        if "_orig_mod" not in module._modules and not path.startswith(LATER)
+        if module._modules.keys().isdisjoint(_INNER) and not path.startswith(LATER)
     ]
 
 
@@ -180,6 +189,14 @@ def _follow_weights(root: nn.Module) -> None:
                 call.widens_weights = True
 
 
+def _notice_sharding() -> None:
+    """A model may be sharded after its regions were applied, and nothing tells of that."""
+    for root in list(_models):
+        if any(map(half_weights.is_gathered, root.modules())):
+            _models.discard(root)
+            _follow_weights(root)
+
+
 class _FollowCasts:
     """Stands in for the model's `_apply`, so that it may be cast after its regions were applied."""
 
@@ -204,7 +221,7 @@ def _install(region: Region, targets: list[Any]) -> None:
 
 
 class _Fp32Call:
-    widens_weights = False
+    widens_weights = has_run = False
 
     def __init__(self, region: Region, keep: int = 0) -> None:
         self.regions: tuple[Region, ...] = (region,)  # overlapping patterns can name one module
@@ -213,10 +230,13 @@ class _Fp32Call:
 
     @compat.eager_on_old_torch
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not (self.has_run or compat.is_compiling()):
+            self.has_run = True
+            _notice_sharding()
         if not self.widens_weights:
             return self._run(function, args, kwargs)
         given = [m for m in (getattr(function, "__self__", None), *args, *kwargs.values()) if isinstance(m, nn.Module)]
-        with half_weights.widened(given if self.body_only else {inner for m in given for inner in m.modules()}):
+        with half_weights.widened(given, inner_too=not self.body_only):
             return self._run(function, args, kwargs)
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -317,7 +337,7 @@ class _Fp32Forward:
         if self.inner is None:
             return self.call(_class_forward, self.owner, *args, **kwargs)
         if self.call.widens_weights:  # `inner` need not be bound to its owner
-            with half_weights.widened(self.owner.modules()):
+            with half_weights.widened([self.owner]):
                 return self.call(self.inner, *args, **kwargs)
         return self.call(self.inner, *args, **kwargs)
 

@@ -11,6 +11,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from amptune.runtime.half_weights import FSDP_MARK
+from amptune.runtime.regions import FSDP_INNER
+
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _PLAIN = (bool, int, float, type(None), torch.Tensor)
 
@@ -71,7 +74,7 @@ class ModuleState:
     """What a forward pass may change in a model: buffers, and plain attributes such as a loss normaliser."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = dict(model.named_modules())
+        self._modules = {path: part for path, part in model.named_modules() if FSDP_INNER not in part._modules}
         self._original = {path: set(vars(module)) for path, module in self._modules.items()}
         self._names: dict[str, tuple[int, list[str]]] = {}  # by path, with the size of the module's dict then
         self._lazy = set(self._modules)  # those that may have no shapes yet, and so no state
@@ -116,10 +119,10 @@ class ModuleState:
     def _attributes(self, path: str, module: nn.Module) -> list[str]:
         home = module.__dict__
         if self._names.get(path, (0,))[0] != len(home):
-            self._names[path] = (
-                len(home),
-                [k for k, v in home.items() if k not in _MODULE_INTERNALS and isinstance(v, _PLAIN)],
-            )
+            names = [k for k, v in home.items() if k not in _MODULE_INTERNALS and isinstance(v, _PLAIN)]
+            if FSDP_MARK in home:  # FSDP's wrapper class leaves views of freed weights there
+                names = [name for name in names if getattr(home[name], "_base", None) is None]
+            self._names[path] = len(home), names
         return self._names[path][1]
 
     def _forget_newcomers(self, path: str, module: nn.Module, values: Values) -> None:

@@ -114,7 +114,7 @@ class Base(Section):
     """`Settings` as written, before the workload has supplied its defaults."""
 
     precision: Precision | None = None
-    """`fp32`, `tf32`, `fp16`, `bf16`, `pure-fp16` or `pure-bf16`. The default is the workload's own, or `fp16`."""
+    """`fp32`, `tf32`, `fp16`, `bf16`, or `pure-` or `master-` and one of those two. By default the workload's own."""
     lr: Positive | None = None
     """The learning rate. The default is the workload's own; a Task has none."""
     batch_size: Count | None = None
@@ -175,6 +175,8 @@ class Budget(Section):
     """Also examine the later precisions, and try twice your rate."""
     patch: bool = True
     """Turn the cure into a source patch."""
+    one_process: bool = True
+    """`false` says that a sharded model cannot fit one process, and saves the attempt."""
 
     def data_seconds(self) -> float:
         """For one pass over the data: the scan, or a sweep."""

@@ -35,6 +35,7 @@ class Script(Record):
     warmup_steps: int = 0
     indexable: bool = False  # other samples can be put into its steps
     trainer: str | None = None  # that it trains through, if amptune knows it
+    engine: str | None = None  # "FSDP" or "DeepSpeed"
     batch_per_gpu: int = 0
     own_halves: bool = False  # with autocast off it runs only if its half casts are widened
     after_updates: int = 0  # that earlier trainings of the script make, before this one begins

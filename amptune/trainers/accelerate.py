@@ -1,11 +1,11 @@
 """accelerate's `Accelerator`, and `accelerate launch`."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from amptune.errors import AmptuneError
 from amptune.formats import yaml_text
 from amptune.runtime.hooks.attachment import Attachment
 from amptune.runtime.monkeypatch import MonkeyPatches
@@ -43,19 +43,35 @@ def read_launch(words: list[str], gpus: int) -> tuple[Any, int, dict[str, str]]:
     options = launch_command_parser().parse_args(words)
     file = Path(options.config_file or default_config_file)
     config = yaml_text.read(file).data if options.config_file or file.is_file() else {}
-    if options.use_deepspeed or options.use_fsdp or config.get("distributed_type") in ("DEEPSPEED", "FSDP"):
-        raise AmptuneError(
-            "the command uses FSDP or DeepSpeed, which amptune cannot follow: try it on one GPU, or under DDP"
-        )
     variables = {
         f"ACCELERATE_{name.upper()}": str(value)
         for name in ("mixed_precision", "gradient_accumulation_steps")
         if (value := getattr(options, name, None) or config.get(name))
     }
+    if options.use_deepspeed or options.use_fsdp or config.get("distributed_type") in ("DEEPSPEED", "FSDP"):
+        variables = _engine_variables(launch_command_parser().parse_args(words))
     cards = str(options.gpu_ids or config.get("gpu_ids") or "all")
     if cards != "all":
         variables["CUDA_VISIBLE_DEVICES"] = cards
-    if config.get("distributed_type") in ("NO", False) and not options.multi_gpu:  # it then passes over any count
+    if config.get("distributed_type") in ("NO", False) and not (
+        options.multi_gpu or options.use_deepspeed or options.use_fsdp
+    ):  # it then passes over any count
         return options, 1, variables
     ranks = options.num_processes or config.get("num_processes") or gpus
     return options, max(ranks, 2) if options.multi_gpu else ranks, variables
+
+
+def _engine_variables(options: Any) -> dict[str, str]:
+    """FSDP and DeepSpeed have dozens, so accelerate's own launcher is let go as far as starting the ranks."""
+    from accelerate.commands import launch
+    from accelerate.utils import launch as environments
+    from torch.distributed import run
+
+    seen: dict[str, str] = {}
+    options.num_machines, options.num_processes = 1, options.num_processes or 1
+    with MonkeyPatches("accelerate says how it would start an engine") as patches:
+        patches.set(run, "run", lambda arguments: seen.update(os.environ))
+        patches.set(environments, "is_port_in_use", lambda port=None: False)
+        patches.set(launch, "is_bf16_available", lambda *args: True)
+        launch.launch_command(options)
+    return {name: value for name, value in seen.items() if name.startswith(("ACCELERATE_", "FSDP_", "PARALLELISM_"))}

@@ -112,7 +112,7 @@ def adapt(attachment: Attachment) -> None:
 
 
 def settings(precision: str, lr: float, batch_per_gpu: int, allowlist: str | None, fabric: bool = False) -> list[str]:
-    name = _PRECISIONS.get(precision, "32-true")
+    name = _PRECISIONS.get(precision.replace("master-", "pure-"), "32-true")
     lines = [
         f"{'Fabric' if fabric else 'Trainer'}(precision={name!r}), lr={lr:g}, DataLoader(batch_size={batch_per_gpu})"
     ]

@@ -64,8 +64,15 @@ class Training(LiveModel):
                 raise
             self.untested[what] = f"{what}, since the check raised {in_a_line(error)}"
 
+    @property
+    def has_masters(self) -> bool:
+        """Whether its updates go to fp32 copies of the weights, which are out of sight."""
+        return False
+
     def half_weights(self) -> list[str]:
-        """Those that are trained. A script may have some under autocast too."""
+        """Those that take their updates in half precision. A script may have some under autocast too."""
+        if self.has_masters:
+            return []
         return [name for name, weight in self.parameters.items() if weight.dtype in HALF and weight.requires_grad]
 
     def cast_at(self, name: str) -> Site:

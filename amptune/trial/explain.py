@@ -9,7 +9,7 @@ import torch
 from amptune.diagnosis.causes import workload_fault
 from amptune.diagnosis.replay.model_step import ModelStep, Snapshot
 from amptune.diagnosis.step import Replay
-from amptune.errors import OWN_LIMIT, AmptuneError
+from amptune.errors import OWN_LIMIT, AmptuneError, TooLarge
 from amptune.formats.modes import FP32
 from amptune.runtime.bad_step import Symptom
 from amptune.runtime.compat import is_out_of_memory
@@ -137,7 +137,7 @@ def own_memory(error: BaseException) -> AmptuneError:
         "the script's own steps fit, and the memory runs out in amptune's comparison with fp32, which keeps copies of "
         "the weights. Give the command a smaller batch, or run amptune where there is more memory"
     )
-    return whose_fault.own_error(error, why)
+    return TooLarge(whose_fault.own_error(error, why))
 
 
 def broken_optimizer(training: Training, bad: BadStep) -> Finding:

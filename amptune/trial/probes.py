@@ -23,7 +23,7 @@ from amptune.study.records import Evidence, Finding, News
 from amptune.training.batches import BatchId
 from amptune.training.training import BatchStep, Training
 from amptune.trial import evidence, explain
-from amptune.trial.checks import half_state
+from amptune.trial.checks import engine_settings, half_state
 from amptune.trial.checks.sweep import Sweep
 from amptune.trial.checks.updates import UpdateStep
 from amptune.trial.explain import Ending
@@ -68,6 +68,9 @@ class Probes:
             return self.fails_in_fp32(diagnosis.fails_in_fp32)
         if diagnosis.unrepeatable is not None:
             return Ending("untested", does_not_repeat(diagnosis.unrepeatable))
+        if setting := engine_settings.behind(self.training, self.cure):
+            self.cure = self.cure.without_the_incurable()
+            return Ending("diverged", setting)
         return Ending("diverged") if self.cure.incurable else None
 
     def note_evidence(self, trained: bool = False) -> None:

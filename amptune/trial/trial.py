@@ -21,6 +21,7 @@ from amptune.study.records import Evidence, Finding, TrialRecord
 from amptune.training import whose_fault
 from amptune.training.batches import SampleError
 from amptune.training.events import Course, KnownFault
+from amptune.training.script.training import ScriptTraining
 from amptune.training.training import Training
 from amptune.trial import explain
 from amptune.trial.checks import drift, footprint, growth, own_loop
@@ -174,6 +175,9 @@ class Trial:
         self._measuring = True
         share, memory_gb = footprint.measure(training, probes.start, [ordinary[0], *hardest[:crowds]])
         self._measuring = False
+        if isinstance(training, ScriptTraining) and training.script.engine:
+            training.untested["memory"] = f"the memory of a rank: one process plays {training.script.engine} unsharded"
+            memory_gb = None
         self._measured_with = probes.cure.regions
         probes.measured.update(half_share=share, peak_memory_gb=memory_gb)
         probes.measured.setdefault("base_half_share", share)

@@ -162,11 +162,13 @@ class Search:
         self._on_first(first)
         cause, untrained = first.cause, not (first.steps or first.peak_lr)
         in_the_code = (
-            cause is not None and cause.kind in CODE_KINDS and (not cause.step or cause.kind == "cast-weights")
+            cause is not None
+            and cause.kind in (*CODE_KINDS, "engine-setting")
+            and (not cause.step or cause.kind == "cast-weights")
         )
         if alone and first.outcome == "diverged" and (untrained or in_the_code):
             return False  # no rate is to blame for that
-        differs = settings.mode.half_weights or self.space.repaired(settings)
+        differs = settings.mode.rounds_updates or self.space.repaired(settings)
         return differs or not (first.stable and runner.judge.learns_plainly(first))
 
     def _run_control(self) -> list[Settings]:

@@ -74,6 +74,10 @@ class Cure:
         flaky = Finding(kind="flaky", severity="warning", message=message, advice="seed all randomness")
         return [*found[:MAX_FINDINGS], flaky] if self.flaky else found[:MAX_FINDINGS]
 
+    def without_the_incurable(self) -> "Cure":
+        """For when its cause has been found elsewhere."""
+        return replace(self, blamed={line: entry for line, entry in self.blamed.items() if line in self.cured_by})
+
     def _advice(self, blame: Blame, mode: Mode) -> dict[str, object]:
         other = "bf16" if mode.name == "fp16" else "fp32" if mode.autocast else "autocast over fp32 weights"
         if blame is not self.incurable and (region := self.cured_by.get(_line(blame))):

@@ -23,7 +23,7 @@ from amptune.emulation.true_fp32 import Widening
 from amptune.errors import AmptuneError, in_a_line
 from amptune.formats.modes import Mode
 from amptune.runtime import regions
-from amptune.runtime.compat import HALF, first_nonfinite, is_out_of_memory
+from amptune.runtime.compat import HALF, first_nonfinite, is_out_of_memory, set_gradient
 from amptune.runtime.state import FiniteBuffers, ModuleState, RandomState, Values
 
 SKETCH = 1021  # numbers kept of each gradient; distances between sketches are within a few percent
@@ -108,6 +108,13 @@ class LiveModel(ABC):
         for parameter in self.parameters.values():
             parameter.grad = None
 
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def exact_tables(self) -> dict[str, torch.Tensor]:
+        """The rounded ones as they were."""
+        return {name: self._tables[name] for name in self.rounded_tables()}
+
     def rounded_tables(self) -> dict[str, torch.Tensor]:
         """The buffers that lost something when the model was cast, and have not changed since."""
         buffers = dict(self.model.named_buffers()) if self._tables else {}
@@ -190,7 +197,8 @@ class LiveModel(ABC):
             for parameter, data, grad in now:
                 if lean and grad is not None:
                     grad.data = grad.data.to(data.device)
-                parameter.data, parameter.grad = data, grad
+                parameter.data = data
+                set_gradient(parameter, grad)
             self.attributes.restore(attributes)
             random.restore()
             self.generators.restore(generators)
@@ -235,7 +243,7 @@ class ModelStep:
             if live.swallowed is not None and result.error is None:
                 result.swallowed, result.error_site = in_a_line(live.swallowed), live.sites.of_error(live.swallowed)
                 live.swallowed = None  # its frames hold the graph
-            grads = {name: p.grad for name, p in live.parameters.items() if p.grad is not None}
+            grads = live.gradients()
             result.terms = {name: term.item() for name, term in terms.items()}
             result.grads = {name: sketch(grad) / scale for name, grad in grads.items()}
             result.bad_buffer = first_nonfinite(live.buffers.now())

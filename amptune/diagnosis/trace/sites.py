@@ -146,7 +146,7 @@ def _from_chain(chain: list[Any], closures: Container[int]) -> Site:
 
 @cache
 def is_users(filename: str) -> bool:
-    """Whether a file is the workload's or its libraries', and not torch's, Python's or ours."""
+    """Whether a file is the workload's or its libraries', and not torch's, DeepSpeed's, Python's or ours."""
     path = Path(filename)
     if filename.startswith("<ipython-input-"):
         return True
@@ -155,6 +155,8 @@ def is_users(filename: str) -> bool:
     if path.is_relative_to(_PACKAGE):
         return path.is_relative_to(_PACKAGE / "examples")
     installed = {"site-packages", "dist-packages"} & set(path.parts)
+    if installed and "deepspeed" in path.parts:
+        return False
     return bool(installed) or not path.is_relative_to(sysconfig.get_path("stdlib"))
 
 

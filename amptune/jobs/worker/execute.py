@@ -18,10 +18,10 @@ import torch
 
 from amptune.emulation import half_kernels
 from amptune.emulation.backend import Backend
-from amptune.errors import OWN_LIMIT, AmptuneError, SpecMistake
+from amptune.errors import OWN_LIMIT, AmptuneError, SpecMistake, TooLarge
 from amptune.integrations.takeover import Taken
 from amptune.jobs.job import CANNOT_WRITE, JOB, RENDEZVOUS, Job, Reply, beat_file, log_file, reply_file
-from amptune.jobs.worker import cards, failures
+from amptune.jobs.worker import cards, failures, on_engine
 from amptune.jobs.worker.file_access_log import FileAccessLog
 from amptune.jobs.worker.inspection import inspect_workload
 from amptune.jobs.worker.speed import time_passes
@@ -88,7 +88,7 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
     except SpecMistake as error:
         reply = Reply(error=str(error), key=error.key)
     except AmptuneError as error:
-        reply = Reply(error=str(error))
+        reply = Reply(error=str(error), too_large=isinstance(error, TooLarge))
     except (Exception, SystemExit) as error:
         _flush()
         printed = log_file(folder, rank).read_text(errors="replace")
@@ -160,9 +160,18 @@ def _dispatch(job: Job, context: JobContext) -> Reply:
         job = with_edits(job)
     spec, is_script = job.spec, job.spec.workload.kind == "script"
     gpus = job.plan.settings.gpus if job.plan else spec.base.gpus
+    if job.too_large and not job.on_engine:
+        count = on_engine.ranks_of_command(job) if is_script else 1
+        return Reply(again=job.but(on_engine=True, ranks=count)) if count > 1 else Reply(error=job.too_large)
     # A Task for several GPUs may call collectives, even where one process plays them all.
-    if job.ranks > 1 or (gpus > 1 and not is_script and job.kind in ("inspect", "trial", "verify", "time")):
+    if (
+        job.ranks > 1
+        or job.on_engine
+        or (gpus > 1 and not is_script and job.kind in ("inspect", "trial", "verify", "time"))
+    ):
         ranks.join(context.folder / RENDEZVOUS, context.rank, job.ranks, context.backend, spec.budget.hang_seconds)
+    if job.on_engine:
+        return on_engine.look(job, context) if job.too_large else on_engine.confirm(job, context)
     if job.kind == "recognise":
         return recognise(job, context)
     if is_script:

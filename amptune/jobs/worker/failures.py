@@ -6,7 +6,7 @@ from typing import Any
 from amptune.diagnosis.trace.sites import is_users, short_path
 from amptune.emulation import asserts
 from amptune.errors import AmptuneError
-from amptune.jobs.job import Job, Reply
+from amptune.jobs.job import FIRST_STEPS_DO_NOT_FIT, Job, Reply
 from amptune.jobs.worker import cards
 from amptune.judge.crash import growth
 from amptune.runtime.compat import is_out_of_memory
@@ -32,6 +32,8 @@ def reply_to(error: BaseException, job: Job, printed: str) -> Reply:
         kind: Any = "out-of-memory" if is_out_of_memory(error) else "crash"
         finding = Finding(kind=kind, message=f"the trial ended with {type(error).__name__}: {error!s:.300}")
         return Reply(record=job.whole(plan.ended(kind, finding)))
+    if is_out_of_memory(error) and job.kind == "inspect":
+        return Reply(error=out_of_memory_text(error, job), too_large=not job.on_engine)
     text = error_text(error, job)
     if isinstance(error, SystemExit) and printed.strip():  # as argparse does, it has printed its reason
         text += "\nbefore that it printed:\n" + "\n".join(printed.strip().splitlines()[-PRINTED_LINES:])[-2000:]
@@ -57,6 +59,12 @@ def error_text(error: BaseException, job: Job) -> str:
     by_itself = whose_fault.users_frames(error) and job.spec.workload.kind == "script"
     what = "the script fails by itself" if by_itself else "the workload could not run"
     return f"{what}:\n{whose_fault.where_and_what(error)}"
+
+
+def out_of_memory_text(error: BaseException, job: Job) -> str:
+    if job.on_engine:
+        return f"the script's own ranks run out of memory:\n{whose_fault.where_and_what(error)}"
+    return f"{FIRST_STEPS_DO_NOT_FIT}:\n{whose_fault.where_and_what(error)}"
 
 
 def reply_after(failure: str, job: Job, folder: Path) -> Reply:

@@ -18,7 +18,7 @@ from amptune.emulation.gpu import why_unusable
 from amptune.errors import AmptuneError, about
 from amptune.jobs.job import Job, Reply
 from amptune.jobs.worker import cards
-from amptune.jobs.worker.failures import another_way, error_text
+from amptune.jobs.worker.failures import another_way, error_text, out_of_memory_text
 from amptune.runtime import regions
 from amptune.runtime.compat import is_out_of_memory
 from amptune.study.facts import Facts
@@ -72,7 +72,7 @@ def inspect_workload(workload: Workload, job: Job, context: JobContext) -> Reply
         early = set(training.session.early_imports.modules())
         installed = [name for name in installed if name in early]
     facts = Facts(
-        machine=_machine(workload.versions(), context.backend, chosen),
+        machine=machine_of(workload.versions(), context.backend, chosen),
         needs=job.needing(cards=chosen).needs,
         base=first.base,
         terms=tuple(first.terms),
@@ -114,6 +114,8 @@ def _try_another_way(error: Exception, job: Job) -> Reply:
     """Some kernels, such as FlashAttention's, refuse fp32. If none can be told apart, the workload keeps its halves."""
     if is_out_of_memory(error) and not job.on_host:
         return Reply(again=job.but(on_host=True))
+    if is_out_of_memory(error):
+        return Reply(error=out_of_memory_text(error, job), too_large=True)
     if kernel := half_kernels.find(error, whole_modules=job.fp32_error is not None):
         return Reply(again=job.needing(half_kernels=(*job.needs.half_kernels, kernel)).but(fp32_error=None))
     if job.fp32_error is None:
@@ -135,7 +137,7 @@ def _imported() -> tuple[dict[str, str], list[str]]:
     return own, installed
 
 
-def _machine(libraries: dict[str, str], backend: Backend, chosen: str | None) -> Machine:
+def machine_of(libraries: dict[str, str], backend: Backend, chosen: str | None) -> Machine:
     versions = {"amptune": VERSION, "python": platform.python_version(), "torch": str(torch.__version__), **libraries}
     if backend.emulated:
         hardware = f"{platform.machine()} CPU, {os.cpu_count()} cores"

@@ -15,16 +15,12 @@ from amptune.errors import AmptuneError
 from amptune.runtime.monkeypatch import MonkeyPatches
 from amptune.training.script.distributed import Done, pass_through
 
-_SHARDING = ("torch.distributed.fsdp", "torch.distributed._composable", "torch.distributed.tensor", "deepspeed")
 _SENDS_NOTHING = ("broadcast", "barrier", "reduce")  # and leaves this rank's tensors as they are
 
 
 @contextmanager
-def alone(model: nn.Module) -> Iterator[None]:
+def alone() -> Iterator[None]:
     """The other ranks wait meanwhile. This one takes them to be just like itself."""
-    kinds = {kind for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
-    if any(kind.__module__.startswith(_SHARDING) for kind in kinds):
-        raise AmptuneError("a sharded model cannot be run by one rank alone")
     with ExitStack() as stack:
         patches = stack.enter_context(MonkeyPatches("one rank can take a step again by itself"))
         for wrapper in (nn.parallel.DistributedDataParallel, nn.DataParallel):
@@ -32,9 +28,12 @@ def alone(model: nn.Module) -> Iterator[None]:
         patches.add(checkpoint.CheckpointFunction, "apply", staticmethod(_without_reentry))
         if dist.is_available() and dist.is_initialized():
             _mirror(patches)
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(redirect_stderr(io.StringIO()))
-        stack.enter_context(uncompiled())
+        yield
+
+
+@contextmanager
+def unnoticed() -> Iterator[None]:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), uncompiled():
         yield
 
 

@@ -121,6 +121,8 @@ class LiveRun(LiveModel):
             for clean_up in (precision.release, attachment.losses.forget, torch.clear_autocast_cache):
                 clean_up()
                 stack.callback(clean_up)
+            if not torch.is_grad_enabled():  # a model's call then does not count as training
+                precision.supply()
             yield
 
 

@@ -19,10 +19,12 @@ def _run_the_hidden_one() -> None:
 
 def _attach(torch: object) -> None:
     try:
-        from amptune.real_run.attachment import RealRun
+        from amptune.engines.refusals import refuse_split_models
+        from amptune.real_run.attachment import RealRun, refuse
         from amptune.real_run.orders import Orders
 
         RealRun(Orders(**json.loads(os.environ["AMPTUNE_RUN"])))
+        refuse_split_models(refuse)
     except Exception as error:  # it would come out of the script's own `import torch`
         print(f"amptune: this process cannot be watched, and goes on without any fp32 region: {error}", file=sys.stderr)
 

@@ -19,6 +19,7 @@ from amptune.runtime.hooks.losses import Losses, Terms
 from amptune.runtime.hooks.models import Models, ModuleRegistry
 from amptune.runtime.hooks.precision import Precision
 from amptune.runtime.hooks.scaler import SuppliedScaler
+from amptune.runtime.imports import when_imported
 from amptune.runtime.monkeypatch import MonkeyPatches
 from amptune.runtime.tf32 import set_tf32
 from amptune.runtime.upcast import Upcast
@@ -46,7 +47,7 @@ class Attachment:
         self.models: Models | None = None
         self.built_rates: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()  # in the order of building
         self.own_scaler: Any = None  # once the script has scaled a loss with it
-        self.supplied = SuppliedScaler() if overrides.mode.scales_loss and overrides.own != "fp16" else None
+        self.supplied = SuppliedScaler() if overrides.mode.name == "fp16" != overrides.own else None
         self.thread: int | None = None  # that trains
         self.depth = 0  # of module calls, backward passes and optimizer steps
         self._wrapped: set[type] = set()
@@ -54,7 +55,7 @@ class Attachment:
         self._has_gradients = False  # from a backward pass since the last update
         self.precision.holds_back = lambda: self.at_top() and self._loop_in_fp32()
         _patches.wrap(nn.Module, "__call__", self._call)
-        _patches.wrap(torch.autograd, "backward", self._backward)
+        _patches.wrap(torch.autograd, "backward", self.backward)
         _patches.wrap(Optimizer, "__init__", self._build_optimizer)
         self._watch_scalers()
         self.trainer: str | None = None  # if the script uses one that amptune knows
@@ -145,6 +146,15 @@ class Attachment:
                 group["lr"] = own
 
     @contextmanager
+    def updating(self) -> Iterator[None]:
+        """The steps of optimizers inside are part of this update."""
+        self._updating = True
+        try:
+            yield
+        finally:
+            self._updating = self._has_gradients = False
+
+    @contextmanager
     def _deeper(self) -> Iterator[None]:
         self.depth += 1
         try:
@@ -185,7 +195,7 @@ class Attachment:
             self.call_failed(error)
             raise
 
-    def _backward(self, stock: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(self, stock: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any) -> None:
         losses = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
         if not self.at_top() or not losses or not isinstance(losses[0], torch.Tensor):
             return stock(tensors, *args, **kwargs)
@@ -227,11 +237,8 @@ class Attachment:
         self.precision.release()
         if self.supplies_scale and self.supplied is not None:
             self.supplied.show_overflow(optimizer)
-        self._updating = True
-        try:
+        with self.updating():
             result = self.update(optimizer, lambda: stock(optimizer, *args, **kwargs))
-        finally:
-            self._updating = self._has_gradients = False
         return loss if result is None else result
 
     def _watch_scalers(self) -> None:
@@ -252,6 +259,7 @@ class Attachment:
 
         _patches.wrap(compat.SCALER, "__init__", build)
         _patches.wrap(compat.SCALER, "scale", scale)
+        when_imported(compat.SHARDED_SCALER, lambda module: _patches.wrap(module.ShardedGradScaler, "scale", scale))
 
 
 def class_with_step(optimizer: Optimizer) -> Any:

@@ -107,5 +107,5 @@ def _longest_dict_of_terms(frames: list[FrameType]) -> Terms:
 def _callers() -> Iterator[FrameType]:
     """The frames of the script and of its libraries, the innermost first."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if package_of(frame) not in ("torch", "amptune", "contextlib", "threading", "runpy"):
+        if package_of(frame) not in ("torch", "deepspeed", "amptune", "contextlib", "threading", "runpy"):
             yield frame

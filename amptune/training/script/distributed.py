@@ -11,6 +11,7 @@ import torch.multiprocessing
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from amptune.engines.refusals import refuse_split_models, why_not
 from amptune.runtime.imports import when_imported
 from amptune.runtime.monkeypatch import MonkeyPatches, caller, package_of
 from amptune.runtime.nested import map_tensors
@@ -48,7 +49,10 @@ class Group:
             self._replace("new_group", lambda stock, ranks=None, *args, **kwargs: stock(ranks, backend="gloo"))
         for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
             when_imported(f"{package}.strategies.launchers.subprocess_script", self._launched_already)
-        _refuse_sharding(refuse)
+        refuse_split_models(refuse)
+        when_imported(
+            "apex.amp", lambda amp: _patches.wrap(amp, "initialize", lambda *a, **k: refuse(why_not("apex's amp")))
+        )
 
     def must_have_gradients(self) -> set[int]:
         """The ids of the parameters for which DDP would wait."""
@@ -178,19 +182,3 @@ def pass_through(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _torch_asks() -> bool:
     return package_of(caller()) == "torch"
-
-
-def _refuse_sharding(refuse: Callable[[str], NoReturn]) -> None:
-    def refusing(what: str, owner: Any, name: str) -> None:
-        if hasattr(owner, name):
-            why = f"the script uses {what}, which amptune cannot follow: try it on one GPU, or under DDP"
-            _patches.wrap(owner, name, lambda *args, **kwargs: refuse(why))
-
-    def fsdp(module: Any) -> None:
-        refusing("FSDP", module.FullyShardedDataParallel, "__init__")
-        refusing("FSDP", module, "fully_shard")
-
-    when_imported("torch.distributed.fsdp", fsdp)
-    when_imported("torch.distributed._composable.fsdp", lambda module: refusing("FSDP", module, "fully_shard"))
-    when_imported("deepspeed", lambda module: refusing("DeepSpeed", module, "initialize"))
-    when_imported("apex.amp", lambda module: refusing("apex's amp", module, "initialize"))

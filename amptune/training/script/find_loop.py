@@ -10,6 +10,7 @@ from amptune.diagnosis.replay.activations import Activations
 from amptune.emulation import half_kernels
 from amptune.emulation.arithmetic import HalfArithmetic
 from amptune.emulation.true_fp32 import Widening
+from amptune.engines.engine import FSDP
 from amptune.errors import AmptuneError, SpecMistake
 from amptune.formats.modes import FP32
 from amptune.runtime.compat import HALF, SCALER, is_out_of_memory
@@ -92,7 +93,7 @@ class _LoopFinder:
 
     @property
     def may_be_half(self) -> bool:
-        return self._has_half_weights or bool(self.session.follower.precision.asked_for)
+        return bool(self._has_half_weights or self.session.engine.half or self.session.follower.precision.asked_for)
 
     def follow(self) -> BaseException | None:
         """The script's own error, if it has one before its first step."""
@@ -121,9 +122,11 @@ class _LoopFinder:
                 "no loop was found that holds the script's forward pass, its backward pass and its optimizers' steps"
             )
         asked, group = self.session.follower.precision.asked_for, self.session.group
-        precision = "fp32"
+        engine, precision = self.session.engine, "fp32"
         if asked:
             precision = _NAMES[asked[0]]
+        elif engine.half and not (self.weights and engine.name == FSDP):  # whose shards would then be half too
+            precision = f"master-{_NAMES[engine.half]}"
         elif self.weights:
             precision = f"pure-{_NAMES[self.weights]}"
         iterations = max(self.backwards // len(self.steps), 1)
@@ -136,7 +139,8 @@ class _LoopFinder:
             scaler=self.scaled,
             ranks=ranks,
             trainer=self.session.follower.trainer,
-            own_halves=self.widen,
+            engine=engine.name,
+            own_halves=self.widen or engine.half is not None,
         )
 
     def _stepped(self, optimizer: Optimizer) -> list[float]:

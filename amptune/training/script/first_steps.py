@@ -3,8 +3,9 @@
 import itertools
 
 from amptune.diagnosis.step import Replay
+from amptune.engines.engine import DEEPSPEED, FSDP
 from amptune.errors import AmptuneError, SpecMistake, suggest
-from amptune.formats.modes import FP32, MODES
+from amptune.formats.modes import FP32, MODES, Mode
 from amptune.formats.terms import names_term
 from amptune.runtime.hooks.attachment import rates_of
 from amptune.spec import Settings, Spec, command
@@ -127,7 +128,9 @@ def _complete(spec: Spec, training: ScriptTraining, script: Script, rate: float)
         problem = f"is {base.batch_size}, but the script's is {per_gpu * gpus}: "
         problem += "put {batch_size_per_gpu} or {batch_size} in workload.command"
         raise SpecMistake(("base", "batch_size"), problem)
-    own = "fp16" if script.precision == "fp32" else script.precision
+    own = script.precision
+    if own == "fp32" and script.engine != DEEPSPEED:  # which turns off any autocast around it
+        own = "bf16" if script.engine else "fp16"
     return base.completed(precision=own, lr=rate, batch_size=per_gpu * gpus).but(gpus=gpus)
 
 
@@ -135,8 +138,7 @@ def _check(spec: Spec, training: ScriptTraining, script: Script, base: Settings)
     named, terms = command.placeholders(str(spec.workload.command)), training.follower.losses.weighable
     for section, precisions in (("base", [base.precision]), ("space", spec.space.precision or [])):
         for name in precisions:
-            if MODES[name].half_weights and not MODES[script.precision].half_weights:
-                problem = f"{name} is only for a script that casts its model to half itself"
+            if problem := _why_not(MODES[name], script):
                 raise SpecMistake((section, "precision"), problem)
     for section, patterns in (("base", base.loss_weights), ("space", spec.space.loss_weights)):
         for pattern in patterns:
@@ -145,3 +147,16 @@ def _check(spec: Spec, training: ScriptTraining, script: Script, base: Settings)
                 if terms:
                     problem += f"; of the terms that the model returns, {suggest(pattern, sorted(terms))}"
                 raise SpecMistake((section, "loss_weights", pattern), problem)
+
+
+def _why_not(mode: Mode, script: Script) -> str | None:
+    own = MODES[script.precision]
+    if mode.masters and not own.masters:
+        return f"{mode.name} is only for a script whose FSDP or DeepSpeed computes in half precision, without autocast"
+    if mode.rounds_updates and not own.rounds_updates:
+        return f"{mode.name} is only for a script that casts its model to half itself"
+    if mode.autocast and script.engine and (own.masters or (script.engine == DEEPSPEED and not own.autocast)):
+        return f"{mode.name} means autocast, which this script's {script.engine} does not use: write master-{mode.name}"
+    if mode.scales_loss and script.engine == FSDP and own.half != "float16":
+        return f"{mode.name} under FSDP needs a loss scaler in the script: switch the script itself to fp16"
+    return None

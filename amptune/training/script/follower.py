@@ -3,7 +3,6 @@
 import builtins
 import os
 import queue
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from amptune.diagnosis.replay.generators import is_own
+from amptune.diagnosis.replay import compiling
 from amptune.formats.modes import Mode
 from amptune.runtime import compat
 from amptune.runtime.compat import no_dispatch
@@ -82,11 +81,11 @@ class IterationEnded:
 
 
 class Follower(Attachment):
-    def __init__(self, overrides: Overrides, process: Process, context: JobContext, loop: Place | None) -> None:
-        emulated = context.backend.emulated
-        emulate_scalers(lambda scaler: self.replay and self.replay.scaler, emulated)
-        switch = compat.set_autocast_everywhere if emulated else compat.set_cuda_autocast
-        super().__init__(overrides, Precision(overrides.mode, overrides.own, switch))
+    def __init__(
+        self, overrides: Overrides, precision: Precision, process: Process, context: JobContext, loop: Place | None
+    ) -> None:
+        emulate_scalers(lambda scaler: self.replay and self.replay.scaler, context.backend.emulated)
+        super().__init__(overrides, precision)
         self.process, self.loop = process, loop
         self.heartbeat, self._refuse = context.heartbeat, context.refuse
         self.loaders = Loaders(context.heartbeat)
@@ -203,10 +202,7 @@ class Follower(Attachment):
             return step()
 
     def _compile(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A library may compile functions as it is imported, which this script never calls."""
-        is_model = any(isinstance(given, nn.Module) for given in (*args, *kwargs.values()))
-        frame = caller()
-        self.compiles |= is_model or "self" in frame.f_locals or is_own(sys.modules.get(frame.f_globals["__name__"]))
+        self.compiles |= compiling.is_for_the_script(args, kwargs)
         return stock(*args, **kwargs)
 
     def _tell_of_update(self, optimizer: Optimizer, scale: torch.Tensor | float | None) -> list[float]:

@@ -19,7 +19,10 @@ from amptune.trainers import accelerate
 _PYTHON = re.compile(r"python[0-9.]*")
 _TORCHRUN = ("torch.distributed.run", "torch.distributed.launch")
 _OPTION = re.compile(r"-[^-cmWX]*(?P<letter>[cmWX])(?P<value>.*)", re.DOTALL)  # of Python's, that takes a value
-_WAYS = "give the Python command itself: python FILE, python -m MODULE, torchrun, accelerate launch or a console script"
+_WAYS = (
+    "give the Python command itself: python FILE, python -m MODULE, torchrun, accelerate launch, deepspeed "
+    "or a console script"
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Program:
     is_module: bool = False
     ranks: int | None = None  # that a launcher would start
     variables: dict[str, str] = field(default_factory=dict)
-    passes_local_rank: bool = False
+    local_rank_option: str | None = None  # that the launcher gives the script
 
     def run(self, rank: int, local_rank: int, world: int) -> None:
         os.environ.update(self.variables)
@@ -45,8 +48,8 @@ class Program:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", TORCHELASTIC_RUN_ID="none")
         sys.path[1:1] = [str(Path(p).absolute()) for p in self.variables.get("PYTHONPATH", "").split(os.pathsep) if p]
         sys.argv = [self.target, *self.arguments]
-        if self.passes_local_rank:
-            sys.argv.insert(1, f"--local-rank={local_rank}")
+        if self.local_rank_option:
+            sys.argv.insert(1, f"{self.local_rank_option}={local_rank}")
         sys.modules["__main__"] = main = ModuleType("__main__")
         if self.is_module:
             sys.path[0] = str(Path.cwd())
@@ -62,13 +65,13 @@ def read_command(command: Sequence[str], gpus: int) -> Program:
     """`gpus` is what a launcher starts if it is told to take all that there are."""
     variables, (first, *rest) = split_variables(command)
     name = Path(first).name
-    if name == "deepspeed":
-        raise AmptuneError("DeepSpeed runs its own backward pass and optimizer, which amptune cannot follow")
     if _PYTHON.fullmatch(name):
         _check_environment(first)
         program = _from_python(rest, gpus)
     elif name == "torchrun":
         program = _from_torchrun(_TORCHRUN[0], rest, gpus)
+    elif name == "deepspeed":
+        program = _from_deepspeed(rest, gpus)
     elif name == "accelerate-launch" or (name, rest[:1]) == ("accelerate", ["launch"]):
         program = _from_accelerate(rest[name == "accelerate" :], gpus)
     else:
@@ -116,12 +119,28 @@ def _from_torchrun(module: str, words: list[str], gpus: int) -> Program:
     program = _launched(options)
     per_node = int(options.nproc_per_node) if str(options.nproc_per_node).isdigit() else None
     ranks = gpus if per_node is None else per_node * int(str(options.nnodes).rpartition(":")[2])
-    return replace(program, ranks=ranks, passes_local_rank=not getattr(options, "use_env", True))
+    return replace(
+        program, ranks=ranks, local_rank_option=None if getattr(options, "use_env", True) else "--local-rank"
+    )
 
 
 def _from_accelerate(words: list[str], gpus: int) -> Program:
     options, count, variables = accelerate.read_launch(words, gpus)
-    return replace(_launched(options), ranks=count if count > 1 else None, variables=variables)
+    is_distributed = count > 1 or any(name.startswith("ACCELERATE_USE_") for name in variables)
+    return replace(_launched(options), ranks=count if is_distributed else None, variables=variables)
+
+
+def _from_deepspeed(words: list[str], gpus: int) -> Program:
+    options = __import__("deepspeed.launcher.runner", fromlist=["parse_args"]).parse_args(words)
+    options.training_script, options.training_script_args = options.user_script, options.user_args
+    nodes = [host.partition(":")[2] for host in options.include.split("@") if ":" in host]  # as in localhost:0,1
+    ranks = gpus if options.num_gpus < 1 else options.num_gpus * max(options.num_nodes, 1)
+    return replace(
+        _launched(options),
+        ranks=sum(len(cards.split(",")) for cards in nodes) or ranks,
+        variables={"CUDA_VISIBLE_DEVICES": nodes[0]} if len(nodes) == 1 else {},
+        local_rank_option=None if options.no_local_rank else "--local_rank",
+    )
 
 
 def _launched(options: Any) -> Program:

@@ -12,7 +12,14 @@ from torch import nn
 from amptune.diagnosis.trace.sites import Site
 from amptune.emulation import devices
 from amptune.emulation.backend import Backend
+from amptune.engines.engine import Engine
+from amptune.engines.played_deepspeed import PlayedDeepSpeed
+from amptune.engines.played_fsdp import PlayedFsdp
+from amptune.engines.without_gpu import deepspeed_on_the_cpu, use_torchs_adam
+from amptune.runtime import compat
 from amptune.runtime.hooks.attachment import Overrides
+from amptune.runtime.hooks.precision import Precision
+from amptune.runtime.imports import when_imported
 from amptune.runtime.monkeypatch import MonkeyPatches
 from amptune.runtime.state import seed_everything
 from amptune.spec import Spec, command
@@ -32,6 +39,7 @@ _patches = MonkeyPatches("a script sees the GPUs of its trial, and a twin gets t
 class Session:
     follower: Follower
     group: Group
+    engine: Engine
     backend: Backend
     deadline: threading.Timer  # refuses the job unless it is cancelled
     early_imports: EarlyImports
@@ -44,6 +52,30 @@ def start_session(
 ) -> Session:
     """The script begins to run at the follower's first `next_event`. `values` fill the command's placeholders."""
     backend, early_imports = context.backend, EarlyImports()
+    switch = compat.set_autocast_everywhere if backend.emulated else compat.set_cuda_autocast
+    precision = Precision(overrides.mode, overrides.own, switch)
+    engine = _play_engines(precision, backend)
+    process, group = prepare(spec, context, values, early_imports, alone=context.ranks == 1)
+    follower = Follower(overrides, precision, process, context, loop)
+    reach_early_imports()
+    seed_everything(seed)  # for a script that sets none
+    if seed != spec.seed:  # it must replace the script's own
+        follower.on_optimizer = lambda: seed_everything(seed + 7919 * context.rank)
+
+    seconds = spec.budget.first_step_seconds
+    late = f"the script made no optimizer step within {seconds:g} s (budget.first_step_seconds)"
+    deadline = threading.Timer(seconds, context.refuse, [late])
+    deadline.daemon = True
+    deadline.start()
+    tables = _keep_tables() if follower.precision.own.half_weights else {}
+    return Session(follower, group, engine, backend, deadline, early_imports, tables, note_casts())
+
+
+def prepare(
+    spec: Spec, context: JobContext, values: Mapping[str, Any], early_imports: EarlyImports, alone: bool
+) -> tuple[Process, Group]:
+    """Close the script in, and give it its GPUs and its ranks. `alone`, one process plays them all."""
+    backend = context.backend
     program = read_command(command.filled(str(spec.workload.command), values), values["gpus"])
     gpus = program.ranks or values["gpus"]
     for name in [name for name in os.environ if name.startswith("SLURM_")]:  # the script would take them for its own
@@ -60,23 +92,25 @@ def start_session(
     program.variables.update(sandbox.variables)
     if backend.emulated:
         devices.pretend_gpus(gpus, asked=early_imports.end)
+        deepspeed_on_the_cpu()
     elif context.ranks == 1 and not context.own_cards:
         _show_gpus(gpus)
-    group = Group(context.rank, gpus, context.ranks == 1, backend.emulated, context.refuse)
-    follower = Follower(overrides, Process(run), context, loop)
-    # The warm server may have imported the script's libraries.
-    _patches.reach_early_imports(of="torch", but=("torch", "amptune"))
-    seed_everything(seed)  # for a script that sets none
-    if seed != spec.seed:  # it must replace the script's own
-        follower.on_optimizer = lambda: seed_everything(seed + 7919 * context.rank)
+    group = Group(context.rank, gpus, alone, backend.emulated, context.refuse)
+    return Process(run), group
 
-    seconds = spec.budget.first_step_seconds
-    late = f"the script made no optimizer step within {seconds:g} s (budget.first_step_seconds)"
-    deadline = threading.Timer(seconds, context.refuse, [late])
-    deadline.daemon = True
-    deadline.start()
-    tables = _keep_tables() if follower.precision.own.half_weights else {}
-    return Session(follower, group, backend, deadline, early_imports, tables, note_casts())
+
+def reach_early_imports() -> None:
+    """The warm server may have imported the script's libraries."""
+    _patches.reach_early_imports(of="torch", but=("torch", "amptune"))
+
+
+def _play_engines(precision: Precision, backend: Backend) -> Engine:
+    engine = Engine(precision)
+    PlayedFsdp(engine, backend.device)
+    PlayedDeepSpeed(engine)
+    if not backend.emulated:
+        when_imported("deepspeed", use_torchs_adam)
+    return engine
 
 
 def _show_gpus(count: int) -> None:
@@ -98,7 +132,7 @@ def _keep_tables() -> dict[int, tuple[nn.Module, str, torch.Tensor]]:
     def apply(stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.dtype == torch.float32:
-                tables[hash((id(module), name))] = module, name, buffer
+                tables[hash((id(module), name))] = module, name, buffer.detach()
         return stock(module, *args, **kwargs)
 
     _patches.wrap(nn.Module, "_apply", apply)

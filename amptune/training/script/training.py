@@ -15,8 +15,9 @@ from amptune.diagnosis.replay.model_step import ModelStep, Snapshot, Terms
 from amptune.diagnosis.step import Replay, Samples
 from amptune.diagnosis.trace.sites import NOWHERE, Site
 from amptune.emulation.asserts import noting_failures
+from amptune.engines.engine import DEEPSPEED
 from amptune.formats.modes import Mode
-from amptune.runtime.compat import OperatorMode, first_nonfinite, is_out_of_memory, no_dispatch
+from amptune.runtime.compat import OperatorMode, first_nonfinite, is_out_of_memory, no_dispatch, set_gradient
 from amptune.runtime.guard.packer import Packer
 from amptune.runtime.monkeypatch import temporarily
 from amptune.runtime.samples import file_name
@@ -85,6 +86,10 @@ class ScriptTraining(Training):
             for module, name, table in self.session.tables.values()
             if id(module) in paths
         }
+
+    @property
+    def has_masters(self) -> bool:
+        return self.session.engine.name == DEEPSPEED and self.session.engine.half is not None
 
     def cast_at(self, name: str) -> Site:
         return self.session.cast_at.get(id(self.parameters[name]), NOWHERE)
@@ -220,8 +225,7 @@ class ScriptTraining(Training):
             self.run(replay, how.mode)
         except Exception as error:
             # A script may object to gradients that have overflowed, which is for the scaler to deal with.
-            gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-            overflowed = first_nonfinite(gradients) is not None
+            overflowed = first_nonfinite(self.gradients()) is not None
             if is_out_of_memory(error) or not (how.mode.scales_loss and overflowed):
                 raise
         finally:
@@ -251,7 +255,7 @@ class ScriptTraining(Training):
     def _leave_gradients(self, replay: Pass) -> None:
         if replay.gradients:
             for parameter in self.parameters.values():
-                parameter.grad = replay.gradients.get(parameter)
+                set_gradient(parameter, replay.gradients.get(parameter))
 
     def _unused_loss(self, batch: Loaded, mode: Mode) -> Terms:
         """The loop left without a backward pass. If that was over a NaN, the NaN is its loss."""

@@ -67,7 +67,7 @@ class ScriptWorkload(Workload):
         """Bring the script to the first iteration of its loop. `values` fill the command's placeholders."""
         script = self.script
         # amptune supplies a scaler with an autocast of its own, and never adds one to the script's.
-        unscaled = settings.precision == script.precision == "fp16" and not script.scaler
+        unscaled = settings.precision == script.precision and settings.mode.scales_loss and not script.scaler
         mode = FP32 if true_fp32 else replace(settings.mode, unscaled=unscaled)
         overrides = Overrides(mode, script.precision, settings.fp32, **script.done_inside(settings, self.command, True))
         session = start_session(self.spec, context, overrides, values, script.loop, seed)

@@ -39,7 +39,9 @@ class Trained:
 
 
 class TaskWorkload(Workload):
-    precisions: ClassVar[tuple[str, ...]] = tuple(MODES)  # those that it can emit
+    precisions: ClassVar[tuple[str, ...]] = tuple(
+        name for name in MODES if not MODES[name].masters
+    )  # those that it can emit
 
     def __init__(self, spec: WorkloadSpec, device: torch.device) -> None:
         self.spec = spec

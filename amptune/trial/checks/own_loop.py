@@ -5,7 +5,7 @@ from amptune.diagnosis.step import Replay
 from amptune.study.plan import ORDINARY_PROBES
 from amptune.training.script.training import ScriptTraining
 from amptune.trial import explain
-from amptune.trial.checks import loop_mistakes
+from amptune.trial.checks import engine_settings, loop_mistakes
 from amptune.trial.explain import Ending
 from amptune.trial.probes import Probes
 
@@ -33,6 +33,9 @@ def scaling_mistake(probes: Probes, error: BaseException | None = None) -> Endin
     if not isinstance(training, ScriptTraining) or training.follower.own_scaler is None:
         return None
     steps = probes.steps(probes.start)[:2]
+    if training.has_masters:  # the loop is then DeepSpeed's
+        finding = engine_settings.loss_scale(training, steps)
+        return Ending("diverged", finding) if finding else None
     for step in steps:
         if finding := loop_mistakes.scaling_mistake(training, step, probes.twins):
             return Ending("diverged", finding)
@@ -50,6 +53,8 @@ def scaling_mistake(probes: Probes, error: BaseException | None = None) -> Endin
 def warn_of_skipped_steps(probes: Probes) -> None:
     training = probes.training
     if isinstance(training, ScriptTraining) and training.follower.own_scaler and training.mode.scales_loss:
+        if training.has_masters:
+            return
         with training.checking("what the loop does after a step that the scaler skips"):
             for warning in loop_mistakes.moves_on_a_skipped_step(training, probes.steps(probes.start)[0]):
                 probes.warnings[warning.message] = warning

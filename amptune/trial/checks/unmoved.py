@@ -26,7 +26,7 @@ class Unmoved:
         """Before the last update. A script may end at any step, so it is also looked at, at ever longer intervals."""
         training = self.training
         in_between = training.owns_loop and step >= FIRST_LOOK and step.bit_count() == 1
-        if training.rank is not None or not (in_between or step == steps - 1):
+        if training.rank is not None or training.has_masters or not (in_between or step == steps - 1):
             return
         trained = {id(p) for group in optimizer.param_groups if group["lr"] > 0 for p in group["params"]}
         for name, parameter in training.parameters.items():

@@ -78,6 +78,9 @@ class Updates:
         training = self.training
         if not has_own_arithmetic(optimizer) or (optimizer in self._seen and step != steps - 1):
             return
+        if training.has_masters:
+            training.untested["updates"] = f"what {type(optimizer).__name__} computes by itself, on the master weights"
+            return
         groups = [group for group in optimizer.param_groups if group.get("lr", 1)]
         weights = [weight for group in groups for weight in group["params"] if weight.grad is not None]
         if not weights or any(weight.grad.is_sparse for weight in weights):

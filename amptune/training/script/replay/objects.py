@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from amptune.diagnosis.replay.generators import GENERATORS, is_own, set_state, state_of
+from amptune.runtime.regions import unwrap
 
 MAX_OBJECTS = 20_000
 MAX_ITEMS = 3000  # a larger container holds data
@@ -73,6 +74,8 @@ class Objects:
                 yield from list(dict.values(item) if issubclass(kind, dict) else item)
         elif issubclass(kind, nn.Module):
             self.modules.append(item)
+            if unwrap(item) is not item:  # an engine counts its steps
+                self.containers.append(vars(item))
             yield from item._modules.values()
             held = (value for name, value in vars(item).items() if name not in _MODULE_INTERNALS)
             yield from (value for value in held if not issubclass(type(value), torch.Tensor))
@@ -152,7 +155,7 @@ def _has_state(kind: type) -> bool:
     package = str(getattr(kind, "__module__", "")).partition(".")[0]
     if not kind.__dictoffset__ or issubclass(kind, (type, *_DATA)) or package in _NOT_STATE:
         return False
-    if package == "torch":
-        return kind.__module__ == "torch.optim.lr_scheduler"
+    if package in ("torch", "deepspeed"):
+        return kind.__module__ in ("torch.optim.lr_scheduler", "deepspeed.runtime.lr_schedules")
     is_standard = package in sys.stdlib_module_names and not is_own(sys.modules.get(package))
     return issubclass(kind, _PLAIN_OBJECTS) or not is_standard

@@ -1,0 +1,92 @@
+"""FSDP's arithmetic without its sharding: weights rest in fp32, and are half while their unit runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from amptune.runtime import compat
+from amptune.runtime.half_weights import FSDP_MARK
+from amptune.runtime.nested import map_tensors, tensors_of
+
+
+@dataclass
+class InputCasts:
+    """Shared by the units that one setting governs."""
+
+    enabled: bool = True
+
+
+class Unit:
+    """The modules under `roots` that no earlier unit has taken."""
+
+    def __init__(
+        self,
+        roots: Iterable[nn.Module],
+        dtype: torch.dtype | None,
+        ignored: Iterable[torch.Tensor] = (),
+        output_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.dtype, self.output_dtype, self.input_casts = dtype, output_dtype, InputCasts(enabled=False)
+        self._roots, self._ignored = list(roots), set(map(id, ignored))
+        inside = dict.fromkeys(module for root in self._roots for module in root.modules())
+        self.modules = [module for module in inside if FSDP_MARK not in vars(module)]
+        self._swaps: list[tuple[dict[str, Any], str, torch.Tensor, torch.Tensor]] = []  # home, name, fp32, half
+        self._depth = 0
+        for module in self.modules:
+            vars(module)[FSDP_MARK] = True
+            if module._parameters or module in self._roots:  # a head may be called after the model that holds it
+                module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
+                module.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._depth += 1
+        if self._depth == 1 and self.dtype is not None and not (self._swaps and compat.in_backward()):
+            self._put_back()
+            self._swap(self._cast_weights())
+        if module in self._roots and self.input_casts.enabled:
+            return _cast((args, kwargs), self.dtype)
+        return None
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth and not compat.in_backward():
+            swaps = self._swaps
+            self._put_back()
+            for tensor in tensors_of(output) if swaps else ():
+                if tensor.grad_fn is not None:  # a checkpoint inside the unit will use the weights again
+                    tensor.register_hook(lambda gradient: self._swap(swaps))
+        return _cast(output, self.output_dtype) if module in self._roots else None
+
+    def _cast_weights(self) -> list[Any]:
+        copies: dict[int, torch.Tensor] = {}  # tied weights stay tied
+        swaps = []
+        for module in self.modules:
+            for name, weight in module._parameters.items():
+                if weight is not None and weight.is_floating_point() and id(weight) not in self._ignored:
+                    if id(weight) not in copies:
+                        copies[id(weight)] = weight.to(self.dtype)
+                    swaps.append((module._parameters, name, weight, copies[id(weight)]))
+        return swaps
+
+    def _swap(self, swaps: list[Any]) -> None:
+        if self._swaps:
+            return
+        self._swaps = swaps
+        for home, name, _, copy in swaps:
+            home[name] = copy
+        if compat.in_backward():
+            compat.at_end_of_backward(self._put_back)
+
+    def _put_back(self) -> None:
+        for home, name, weight, _ in self._swaps:
+            home[name] = weight
+        self._swaps = []
+
+
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return value
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)

@@ -1,0 +1,182 @@
+"""Train a script for some steps on its real ranks, under its real FSDP or DeepSpeed, watched as `amptune run` watches.
+
+That confirms what one process has found while playing the engine. For a model that does not fit one process it is
+all that can be done.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from amptune.engines.without_gpu import fsdp_on_the_cpu
+from amptune.errors import AmptuneError
+from amptune.formats.modes import MODES
+from amptune.jobs.job import Job, Reply
+from amptune.jobs.worker.inspection import machine_of
+from amptune.real_run.attachment import RealRun
+from amptune.real_run.orders import Orders
+from amptune.runtime.compat import is_out_of_memory
+from amptune.runtime.guard.guard import TrainingFault
+from amptune.runtime.hooks.attachment import rates_of
+from amptune.runtime.state import seed_everything
+from amptune.spec import Settings, command
+from amptune.study.facts import Facts
+from amptune.study.plan import Plan
+from amptune.study.records import Evidence, Finding, Outcome, TrialRecord
+from amptune.study.runs import Run
+from amptune.training import whose_fault
+from amptune.training.script.early_imports import EarlyImports
+from amptune.training.script.find_loop import base_values
+from amptune.training.script.process import Ended, Process
+from amptune.training.script.program import read_command
+from amptune.training.script.session import prepare, reach_early_imports
+from amptune.training.workload import JobContext
+
+MOST_PASSES = 2000  # with no update, which is more than any loss scaler takes to come down from its first scale
+
+
+class _ShortRun(RealRun):
+    """It ends as the step after its last begins."""
+
+    def __init__(self, orders: Orders, process: Process, steps: int, context: JobContext) -> None:
+        super().__init__(orders)
+        self.process, self.steps, self.context = process, steps, context
+        self._arithmetic: Any = None
+        self.made = self.backwards = self.batch = 0
+        self.peak_lr = 0.0
+        self._since_update = 0
+
+    def calling(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], training: bool) -> None:
+        self.context.heartbeat()
+        if self._arithmetic is None:  # it lasts for the process
+            self._arithmetic = self.context.backend.arithmetic(MODES["fp16"])
+            self._arithmetic.__enter__()
+        if training and self.on_backward is None:
+            if self.made >= self.steps or self._since_update > MOST_PASSES:
+                self.process.tell(Ended(None))
+            if not self.batch and (drawn := self.batches.among([args, kwargs])):
+                self.batch = drawn.size
+        super().calling(module, args, kwargs, training)
+
+    def after_backward(self) -> None:
+        self.backwards += 1
+        self._since_update += 1
+        super().after_backward()
+
+    def update(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        def counted() -> Any:
+            self.peak_lr = max(self.peak_lr, *rates_of(optimizer))
+            self.made, self._since_update = self.made + 1, 0
+            return step()
+
+        return super().update(optimizer, counted)
+
+    def engine_updated(self, skipped: bool, scale: float, is_near_the_end: bool) -> None:
+        self.made -= skipped
+        super().engine_updated(skipped, scale, is_near_the_end)
+
+
+def ranks_of_command(job: Job) -> int:
+    values = base_values(job.spec)
+    return read_command(command.filled(str(job.spec.workload.command), values), values["gpus"]).ranks or 1
+
+
+def confirm(job: Job, context: JobContext) -> Reply:
+    assert job.plan is not None and job.facts is not None and job.facts.script is not None
+    plan, script, settings = job.plan, job.facts.script, job.plan.settings
+    orders = replace(
+        _orders(context),
+        precision=settings.precision,
+        own=script.precision,
+        fp32=[region.entry() for region in settings.fp32],
+        done_inside=script.done_inside(settings, str(job.spec.workload.command), pinned=True),
+    )
+    values = {**dict.fromkeys(job.spec.space.loss_weights, 1.0), **command.values_of(settings)}
+    run, error = _train(job, context, orders, values, plan.steps)
+    return Reply(record=_record(plan, run, error))
+
+
+def look(job: Job, context: JobContext) -> Reply:
+    """The script as it is written."""
+    steps, orders = job.spec.budget.steps, _orders(context)
+    orders = replace(orders, fp32=[region.entry() for region in job.spec.base.fp32])
+    run, error = _train(job, context, orders, base_values(job.spec), steps)
+    if run.engine.name is None:
+        raise error or AmptuneError(job.too_large)
+    half = run.precision.asked_for[0] if run.precision.asked_for else run.engine.half
+    precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(half, "fp32")  # type: ignore[arg-type]
+    if half is not None and not run.precision.asked_for:
+        precision = f"master-{precision}"
+    layout = {"batch_size": max(run.batch, 1) * job.ranks, "gpus": job.ranks, "fp32": job.spec.base.fp32}
+    base = Settings(precision=precision, lr=run.built_rate() or run.peak_lr, **layout)
+    machine = machine_of({}, context.backend, None)
+    facts = Facts(machine=machine, base=base, terms=(), dataset_size=0, samples_scanned=0)
+    plan = Plan(stage="look", settings=base, steps=steps, seed=job.spec.seed, ranks=job.ranks)
+    return Reply(facts=facts, record=_record(plan, run, error))
+
+
+def _orders(context: JobContext) -> Orders:
+    folder = context.folder / "on-engine"
+    own = folder / "runs" / "0001"
+    own.mkdir(parents=True, exist_ok=True)
+    if not context.rank:
+        for earlier in own.iterdir():
+            earlier.unlink()
+    return Orders("cure", str(folder), str(own), str(folder), [])
+
+
+def _train(
+    job: Job, context: JobContext, orders: Orders, values: dict[str, Any], steps: int
+) -> tuple[_ShortRun, BaseException | None]:
+    backend = context.backend
+    if backend.emulated:
+        fsdp_on_the_cpu()
+    process, _ = prepare(job.spec, context, values, EarlyImports(), alone=False)
+    run = _ShortRun(orders, process, steps, context)
+    if backend.emulated:
+        run.precision.follow_the_cpu()
+    reach_early_imports()
+    seed_everything(job.spec.seed)
+    error = process.next_event().error
+    if error is None:
+        dist.barrier()  # so that each rank's log is whole
+    elif not isinstance(error, TrainingFault):
+        whose_fault.raise_if_perhaps_ours(error)
+    return run, error
+
+
+def _record(plan: Plan, run: _ShortRun, error: BaseException | None) -> TrialRecord:
+    engine, actions = run.engine.name, Run(Path(run.orders.run)).actions
+    added = tuple(dict.fromkeys(region for entry in actions for region in entry.regions))
+    findings = [finding for entry in actions for finding in entry.findings]
+    untested = [f"under the real {engine}, {entry.message}" for entry in actions if entry.action == "gave up"]
+    uncured = next((entry for entry in actions if entry.action != "gave up" and not entry.regions), None)
+    outcome: Outcome = "stable"
+    if uncured is not None:
+        message = f"under the real {engine}, at step {uncured.step} {uncured.message}"
+        outcome, findings = (
+            "diverged",
+            [*(uncured.findings or [Finding(kind="divergence", message=message)]), *findings],
+        )
+    elif error is not None:
+        outcome = "out-of-memory" if is_out_of_memory(error) else "crash"
+        message = f"under the real {engine} the script stops:\n{whose_fault.where_and_what(error)}"
+        findings.insert(0, Finding(kind=outcome, message=message, step=run.backwards))
+    elif not run.made:
+        outcome = "untested"
+        findings.insert(0, Finding(kind="untested", message=f"under the real {engine} no update was made"))
+    return plan.ended(outcome, *dict.fromkeys(findings), steps=run.made).model_copy(
+        update={
+            "settings": plan.settings.but(fp32=(*plan.settings.fp32, *added)),
+            "added": added,
+            "steps_run": run.backwards,
+            "peak_lr": run.peak_lr,
+            "evidence": Evidence(updates_made=run.made),
+            "untested": tuple(untested),
+        }
+    )

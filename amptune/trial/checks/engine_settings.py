@@ -1,0 +1,90 @@
+"""Faults that a setting of FSDP's or DeepSpeed's is the cause of. A value is named only once it was seen to cure."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+from amptune.diagnosis import gaps
+from amptune.diagnosis.cure.search import Cure
+from amptune.diagnosis.replay.model_step import ModelStep
+from amptune.diagnosis.step import Replay, Step
+from amptune.diagnosis.twin import Twins
+from amptune.engines.engine import Setting
+from amptune.formats.modes import INITIAL_SCALE
+from amptune.runtime import half_weights
+from amptune.study.records import Finding
+from amptune.training.script.training import ScriptTraining
+from amptune.training.training import BatchStep, Training
+
+KIND = "engine-setting"
+
+
+def behind(training: Training, cure: Cure) -> Finding | None:
+    """For a fault that no region cures."""
+    if not isinstance(training, ScriptTraining) or cure.incurable is None:
+        return None
+    engine, blame = training.session.engine, cure.incurable
+    for setting in engine.settings.values():
+        advice = f"set {setting.name} to {setting.value} in {engine.name}'s mixed precision"
+        if not _cures(training, setting, cure):
+            if setting.tried is None or not _cures_with_own_casts(training, setting, cure):
+                continue
+            advice += ", and cast by hand those inputs that go straight into a layer"
+        message = f"{engine.name}'s {setting.name} {setting.does}: {blame.message}"
+        return blame.finding(kind=KIND, message=message, advice=advice, step=cure.failed[-1].step.number)
+    return None
+
+
+def loss_scale(training: Training, steps: list[BatchStep]) -> Finding | None:
+    """DeepSpeed's may be fixed, and has a minimum. Either can keep it from the scale that the model needs."""
+    lowest = training.session.engine.lowest_scale if isinstance(training, ScriptTraining) else None
+    if lowest is None or not training.mode.scales_loss:
+        return None
+    twins, effect = Twins(training.mode), ""
+    for step in steps:
+        bound = step.run(Replay(training.mode, loss_scale=lowest.value))
+        if bound.ok and not lowest.is_fixed:
+            return None
+        free = twins.compare(step, training.added_regions)
+        if free.hard or not twins.of(step).ok:
+            return None
+        apart = gaps.overall(gaps.between(step, bound, twins.of(step))) if bound.ok else None
+        if apart is not None and apart <= max(gaps.GRADIENT_LIMIT, 2 * free.distance(None, settled=False)):
+            return None
+        effect = "the gradients overflow" if apart is None else f"the gradient is off by {apart:.0%} from fp32's"
+    name, value = ("fp16.loss_scale", "0, which lets it move") if lowest.is_fixed else ("fp16.min_loss_scale", "")
+    return Finding(
+        kind=KIND,
+        message=f"DeepSpeed's {name} is {lowest.value:g}, and at that loss scale {effect} on each of {len(steps)} "
+        f"batches. At {min(twins.scale, INITIAL_SCALE):g} it is right",
+        advice=f"set {name} to {value or f'{twins.scale / 2:g}'} in DeepSpeed's config",
+        step=0,
+    )
+
+
+def _cures(training: ScriptTraining, setting: Setting, cure: Cure) -> bool:
+    twins = Twins(training.mode)
+    with setting.tried() if setting.tried else nullcontext():
+        for failed in cure.failed:
+            step = failed.step if setting.tried else _with_exact_buffers(training, failed.step)
+            if not twins.of(step).ok or replace(failed, step=step, tried={}).blames(twins, cure.regions):
+                return False
+    return True
+
+
+def _cures_with_own_casts(training: ScriptTraining, setting: Setting, cure: Cure) -> bool:
+    if cure.regions or training.own_regions:  # which bring those casts with them
+        return False
+    half_weights.cast_inputs(training.model, wanted=True)
+    try:
+        return _cures(training, setting, cure)
+    finally:
+        half_weights.cast_inputs(training.model, wanted=False)
+
+
+def _with_exact_buffers(training: ScriptTraining, step: Step) -> Step:
+    assert isinstance(step, ModelStep)
+    attributes = dict(step.start.attributes)
+    for path, exact in training.exact_tables().items():
+        owner, _, name = path.rpartition(".")
+        attributes[owner, name] = exact, exact
+    return replace(step, start=replace(step.start, attributes=attributes))
