@@ -12,7 +12,7 @@ from amptune.errors import AmptuneError
 from amptune.formats.files import digest
 from amptune.spec import Spec
 from amptune.spec.model import file_of
-from amptune.study.facts import Facts, Manifest
+from amptune.study.facts import MOST_SHUFFLED, Facts, Manifest
 from amptune.study.folder import StudyFolder, load_if_whole, save
 from amptune.study.ownership import clear_job, keep_copy
 from amptune.study.records import Result, TrialRecord
@@ -116,6 +116,7 @@ def record_study(folder: StudyFolder, spec: Spec, facts: Facts, earlier: Manifes
             "step_seconds",
             "machine",
             "data_digest",
+            "lazy_order",
             "first_losses",
             "script",
             "needs",
@@ -138,7 +139,8 @@ def refuse(folder: StudyFolder, differences: list[str]) -> None:
 
 
 def _other_results(one: Facts, other: Facts) -> list[str]:
-    if one.data_digest and one.data_digest != other.data_digest:
+    same_order = one.lazy_order == other.lazy_order or one.dataset_size <= MOST_SHUFFLED
+    if one.data_digest and same_order and one.data_digest != other.data_digest:
         return [_OTHER_DATA]
     pairs = zip(one.first_losses, other.first_losses)
     same = all(math.isclose(a, b, rel_tol=SAME_LOSS, abs_tol=1e-6) for a, b in pairs)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from amptune.engines.engine import DEEPSPEED, Engine, LowestScale, Setting, half_of
 from amptune.runtime import compat
+from amptune.runtime.bad_step import total_norm
 from amptune.runtime.imports import when_imported
 from amptune.runtime.monkeypatch import MonkeyPatches, temporarily
 
@@ -98,7 +99,9 @@ class _Update:
         for weight in weights:
             compat.set_gradient(weight, weight.grad.float())
         self.scaler.unscale_(self.optimizer)
-        self._global_grad_norm = nn.utils.clip_grad_norm_(weights, self._clip or math.inf).item()
+        self._global_grad_norm = total_norm([weight.grad for weight in weights]).item()
+        if self._clip:
+            nn.utils.clip_grad_norm_(weights, self._clip)
         self.overflow = self.scaler.is_enabled() and not math.isfinite(self._global_grad_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update(self.lowest_scale.value if self.lowest_scale and self.lowest_scale.is_fixed else None)

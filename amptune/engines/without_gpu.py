@@ -51,14 +51,19 @@ def fsdp_on_the_cpu() -> None:
     def build_wrapper(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         stock(*args, **{**kwargs, "device_id": torch.device("cpu"), "sync_module_states": False})
 
+    def build_config(stock: Callable[..., None], config: Any, /, *args: Any, **kwargs: Any) -> None:
+        stock(config, *args, **kwargs)
+        config.offload_to_cpu = False  # which would hand out the very memory that the wrapper is about to free
+
+    def adapt_wrapper(fsdp: Any) -> None:
+        _patches.wrap(fsdp.FullyShardedDataParallel, "__init__", build_wrapper)
+        _patches.wrap(fsdp.FullStateDictConfig, "__init__", build_config)
+
     def build_scaler(
         stock: Callable[..., None], scaler: Any, /, device: str = "cpu", *args: Any, **kwargs: Any
     ) -> None:
         stock(scaler, "cpu", *args, **kwargs)
 
     when_imported("torch.distributed.device_mesh", lambda module: _patches.wrap(module, "init_device_mesh", build_mesh))
-    when_imported(
-        "torch.distributed.fsdp",
-        lambda module: _patches.wrap(module.FullyShardedDataParallel, "__init__", build_wrapper),
-    )
+    when_imported("torch.distributed.fsdp", adapt_wrapper)
     _patches.wrap(compat.SCALER, "__init__", build_scaler)

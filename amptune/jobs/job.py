@@ -67,7 +67,8 @@ class Job(Record):
         return self.found_needs if self.facts is None else self.facts.needs
 
     def needing(self, **more: Any) -> "Job":
-        return self.but(found_needs=self.needs.model_copy(update=more))
+        needs = self.needs.model_copy(update=more)
+        return self.but(found_needs=needs, facts=self.facts and self.facts.model_copy(update={"needs": needs}))
 
     def but(self, **changes: Any) -> "Job":
         return self.model_copy(update=changes)

@@ -8,6 +8,7 @@ from amptune.spec.model import Budget
 from amptune.spec.settings import Settings
 from amptune.study.records import FORMAT, Machine, Record
 
+MOST_SHUFFLED = 1_000_000  # samples, whose random order is kept in a list
 USERS_CARDS = "*"  # for `Needs.cards`: all that the user's own environment shows
 
 
@@ -58,6 +59,7 @@ class Needs(Record):
     half_kernels: tuple[HalfKernel, ...] = ()
     # The command chooses its GPUs: through CUDA_VISIBLE_DEVICES, whose value this is, or by number among the user's.
     cards: str | None = None
+    copies_weights: bool = False  # its steps change frozen weights, or trained ones without an optimizer
     spawns: bool = False  # its loader's workers use CUDA, and so cannot be forked
 
 
@@ -77,6 +79,7 @@ class Facts(Record):
     sources: dict[str, str] = {}  # digests of the user's own modules, and of the resolved framework config
     script: Script | None = None
     needs: Needs = Needs()
+    lazy_order: bool = False  # before this, even the largest dataset was scanned in a shuffled order
     data_digest: str = ""  # of the scanned samples
     first_losses: tuple[float, ...] = ()  # in fp32, untrained
     seconds: float = 0.0  # to build the workload and take a step

@@ -273,7 +273,7 @@ class Trial:
         with nullcontext() if fits_as_it_is else training.activations.kept():
             bad = watch.advance()
         self._steps, self.probes.peak_lr = watch.number, watch.peak_lr
-        if watch.number == EARLY_STEP and (self.plan.stage == "control" or self.can_go_on):
+        if watch.number == EARLY_STEP and (self.plan.stage == "control" or self.can_go_on) and watch.has_several_terms:
             self._early = [training.snapshot()]
         if bad is None:
             return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from torch import nn
 from amptune.diagnosis.replay.activations import Activations
 from amptune.diagnosis.replay.dropout import SameDropout
 from amptune.diagnosis.replay.generators import Generators
+from amptune.diagnosis.replay.weights import Noise, Weights, disturbed
 from amptune.diagnosis.step import Regions, Replay, Samples, Step, StepResult
 from amptune.diagnosis.trace.sites import Sites
 from amptune.diagnosis.trace.tracer import Tracer
@@ -35,15 +36,16 @@ Terms = dict[str, torch.Tensor]
 class Snapshot:
     """Everything besides the batch that decides what a step computes."""
 
-    weights: tuple[torch.Tensor, ...]  # on the CPU
+    weights: tuple[torch.Tensor, ...]  # on the CPU, unless they are lent
     attributes: Values
     random: RandomState
     generators: tuple[Any, ...] = ()  # the states of the workload's own
+    noise: Noise | None = None  # that the large weights get for the length of a visit
 
     def nudged(self, seed: int, rounding: float) -> "Snapshot":
         """With each weight moved at random by about the share `rounding` of itself."""
-        generator = torch.Generator().manual_seed(seed)
-        return self.with_weights(lambda w: torch.randn(w.shape, generator=generator).mul_(rounding).add_(1) * w)
+        noise = Noise(seed, rounding)
+        return replace(self, weights=disturbed(self.weights, noise, large_too=False), noise=noise)
 
     def floats(self) -> dict[tuple[str, str], float]:
         """The plain real numbers that the modules held."""
@@ -60,6 +62,7 @@ class LiveModel(ABC):
         self.model, self.mode, self.backend = model, mode, backend
         self._tables = self._cast()
         self.parameters = dict(model.named_parameters())
+        self.weights = Weights(self.parameters.values())
         self.has_half_state = any(tensor.dtype in HALF for tensor in (*model.parameters(), *model.buffers()))
         if self._widens(mode):
             self._widen()
@@ -127,7 +130,8 @@ class LiveModel(ABC):
     def _widen(self) -> None:
         tables = {id(buffer): self._tables[name] for name, buffer in self.rounded_tables().items()}
         for parameter in self.parameters.values():
-            if parameter.dtype in HALF:
+            # The twin's arithmetic widens a frozen one as each operator takes it.
+            if parameter.dtype in HALF and not (self.backend.widens and self.weights.is_lent(parameter)):
                 parameter.data = parameter.data.float()
         for module in self.model.modules():
             for name, buffer in module._buffers.items():
@@ -141,14 +145,13 @@ class LiveModel(ABC):
             regions.apply(self.model, (*self.own_regions, *added))
 
     def snapshot(self, weights: bool = True) -> Snapshot:
-        copies = tuple(p.detach().to("cpu", copy=True) for p in self.parameters.values()) if weights else ()
+        copies = self.weights.kept() if weights else ()
         return Snapshot(copies, self.attributes.capture(), RandomState.capture(), self.generators.capture())
 
     def rewind(self, snapshot: Snapshot) -> None:
         """Go back for good, to train from there."""
         self.zero_grad()
-        for parameter, value in zip(self.parameters.values(), snapshot.weights):
-            parameter.data.copy_(value)
+        self.weights.rewind(snapshot.weights, snapshot.noise)
         self.attributes.restore(snapshot.attributes)
         snapshot.random.restore()
         self.generators.restore(snapshot.generators)
@@ -165,31 +168,38 @@ class LiveModel(ABC):
 
     @contextmanager
     def visit(
-        self, snapshot: Snapshot | None, mode: Mode, added: Regions | None = None, lean: bool = False
+        self,
+        snapshot: Snapshot | None,
+        mode: Mode,
+        added: Regions | None = None,
+        lean: bool = False,
+        writes: bool = False,
     ) -> Iterator[None]:
         """Be at `snapshot` (or stay) for a while, with the weights that `mode` needs, and then come back.
 
         A `lean` visit is slower, and takes no room on the device: the present weights and gradients wait on the host.
+        One that `writes` may change the trained weights.
         """
         now = [(p, p.data, p.grad) for p in self.parameters.values()]
         lean = (lean or self.activations.on_host) and not self.backend.emulated
-        parked = [(data, data.cpu()) for _, data, _ in now if lean]
+        parked = [(data, data.cpu()) for p, data, _ in now if lean and not self.weights.is_lent(p)]
         attributes, random, in_force = self.attributes.capture(), RandomState.capture(), self.added_regions
         generators = self.generators.capture()
         try:
             self.use_regions(in_force if added is None else added)
             self.zero_grad()
-            for (parameter, data, grad), value in zip(now, snapshot.weights if snapshot else [n[1] for n in now]):
+            values = None if snapshot is None else snapshot.weights
+            for _, _, grad in now:
                 if lean and grad is not None:
                     grad.data = grad.data.cpu()
-                parameter.data = data.copy_(value) if lean else value.to(data.device, data.dtype, copy=True)
             if snapshot is not None:
                 self.attributes.restore(snapshot.attributes)
                 snapshot.random.restore()
                 self.generators.restore(snapshot.generators)
-            if self._widens(mode):
-                self._widen()
-            yield
+            with self.weights.put_in(values, snapshot and snapshot.noise, writes, in_place=lean):
+                if self._widens(mode):
+                    self._widen()
+                yield
         finally:
             self.zero_grad()
             for data, value in parked:
@@ -207,6 +217,8 @@ class LiveModel(ABC):
 
 @dataclass(frozen=True, eq=False)
 class ModelStep:
+    writes: ClassVar[bool] = False  # to the trained weights
+
     live: LiveModel
     start: Snapshot
     batch: Any
@@ -227,7 +239,7 @@ class ModelStep:
 
     def run(self, how: Replay) -> StepResult:
         live, result, terms, scale = self.live, StepResult(), Terms(), how.loss_scale
-        with live.visit(self.start, how.mode, how.regions), live.activations.kept(how.watch):
+        with live.visit(self.start, how.mode, how.regions, writes=self.writes), live.activations.kept(how.watch):
             batch, live.swallowed = self.load(), None
             if isinstance(how.watch, Tracer):
                 how.watch.note_tables(live.rounded_tables())

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from amptune.diagnosis.replay.weights import LentWeightMoved, Weights
 from amptune.emulation import half_kernels
 from amptune.emulation.backend import Backend
 from amptune.errors import OWN_LIMIT, AmptuneError, SpecMistake, TooLarge
@@ -76,6 +77,7 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
         may_choose = job.spec.workload.command and job.ranks == 1
         backend = Backend.detect(None if may_choose else rank if local_rank is None else local_rank)
         backend = replace(backend, careful=job.careful, own_halves=bool(job.needs.half_kernels))
+        Weights.lends = not job.needs.copies_weights
         half_kernels.known[:] = job.needs.half_kernels
         if job.facts is not None:
             backend = replace(backend, widens=job.facts.true_twins, own_halves=job.facts.own_halves)
@@ -85,6 +87,8 @@ def _execute(folder: Path, rank: int, threads: int, local_rank: int | None) -> N
         context = JobContext(folder, backend, heartbeat, written, rank, job.ranks, job.on_host, accesses.sandbox)
         context = replace(context, own_cards=job.needs.cards == USERS_CARDS)
         reply = with_a_stack_for_a_script(partial(_dispatch, job, context))
+    except LentWeightMoved:
+        reply = Reply(again=job.needing(copies_weights=True))
     except SpecMistake as error:
         reply = Reply(error=str(error), key=error.key)
     except AmptuneError as error:

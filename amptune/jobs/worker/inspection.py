@@ -77,6 +77,7 @@ def inspect_workload(workload: Workload, job: Job, context: JobContext) -> Reply
         base=first.base,
         terms=tuple(first.terms),
         first_losses=tuple(value for value in first.terms.values() if math.isfinite(value)),
+        lazy_order=True,
         data_digest=found.digest or "none",
         dataset_size=len(training.data.dataset) if training.data else 0,
         samples_scanned=found.scanned,

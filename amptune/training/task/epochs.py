@@ -2,25 +2,25 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from amptune.errors import AmptuneError
 from amptune.runtime.state import seeded
 from amptune.study.records import Finding
 from amptune.training.batches import WALKED_EPOCHS, BatchId, uneven
+from amptune.training.order import random_order
 from amptune.training.task.task import Task
 
 MAX_EPOCH = 1_000_000  # batches; a longer sampler is taken to be endless
 
 
-def epoch(task: Task, batch_size: int, rank: int, world: int, seed: int, number: int) -> list[list[int]]:
+def epoch(task: Task, batch_size: int, rank: int, world: int, seed: int, number: int) -> Iterable[list[int]]:
     """One rank's batches for one epoch, without loading a sample."""
     if task.sampler is None:
-        order = list(range(len(task.dataset)))
-        random.Random(seed * 1009 + number).shuffle(order)
-        order *= -(-batch_size * world // len(order))
-        starts = range(0, len(order) - batch_size * world + 1, batch_size * world)
-        return [order[start + rank : start + batch_size * world : world] for start in starts]
+        order, whole = random_order(len(task.dataset), seed * 1009 + number), batch_size * world
+        length = len(order) * -(-whole // len(order))  # a dataset that is smaller than one batch is repeated
+        starts = range(0, length - whole + 1, whole)
+        return ([order[at % len(order)] for at in range(start + rank, start + whole, world)] for start in starts)
     with seeded(seed * 1009 + number):
         sampler = task.sampler(task.dataset, batch_size, rank, world)
         for level in (sampler, getattr(sampler, "sampler", None)):
@@ -32,10 +32,10 @@ def epoch(task: Task, batch_size: int, rank: int, world: int, seed: int, number:
 def stream(task: Task, batch_size: int, rank: int, world: int, seed: int) -> Iterator[BatchId]:
     rng = random.Random(seed * 1009 + rank)
     for number in itertools.count():
-        batches = list(filter(None, epoch(task, batch_size, rank, world, seed, number)))  # see walk_sampler
-        if not batches:
+        batches = filter(None, epoch(task, batch_size, rank, world, seed, number))  # see walk_sampler
+        if (first := next(batches, None)) is None:
             raise AmptuneError(f"the sampler gives rank {rank} of {world} no batch at all")
-        for batch in batches:
+        for batch in itertools.chain([first], batches):
             yield BatchId(tuple(batch), rng.randrange(2**31))
 
 

@@ -38,7 +38,9 @@ def warning(step: BatchStep, first: Snapshot) -> Finding | None:
 
 def _carried_on(first: Snapshot, trained: Snapshot, times: float) -> Snapshot:
     pairs = zip(first.weights, trained.weights)
-    return replace(trained, weights=tuple(a + times * (b - a) if b.is_floating_point() else b for a, b in pairs))
+    return replace(
+        trained, weights=tuple(a + times * (b - a) if b.is_floating_point() and a is not b else b for a, b in pairs)
+    )
 
 
 def _finding(ahead: BatchStep, times: float) -> Finding | None:

@@ -9,7 +9,6 @@ from amptune.diagnosis.replay.model_step import ModelStep
 from amptune.diagnosis.step import Replay, Step
 from amptune.diagnosis.twin import Twins
 from amptune.engines.engine import Setting
-from amptune.formats.modes import INITIAL_SCALE
 from amptune.runtime import half_weights
 from amptune.study.records import Finding
 from amptune.training.script.training import ScriptTraining
@@ -51,12 +50,14 @@ def loss_scale(training: Training, steps: list[BatchStep]) -> Finding | None:
         if apart is not None and apart <= max(gaps.GRADIENT_LIMIT, 2 * free.distance(None, settled=False)):
             return None
         effect = "the gradients overflow" if apart is None else f"the gradient is off by {apart:.0%} from fp32's"
-    name, value = ("fp16.loss_scale", "0, which lets it move") if lowest.is_fixed else ("fp16.min_loss_scale", "")
+    name, value = "fp16.min_loss_scale", f"{twins.scale / 2:g}"
+    if lowest.is_fixed:
+        name, value = "fp16.loss_scale", "0 (dynamic)"
     return Finding(
         kind=KIND,
         message=f"DeepSpeed's {name} is {lowest.value:g}, and at that loss scale {effect} on each of {len(steps)} "
-        f"batches. At {min(twins.scale, INITIAL_SCALE):g} it is right",
-        advice=f"set {name} to {value or f'{twins.scale / 2:g}'} in DeepSpeed's config",
+        f"batches. At {twins.scale:g} it is right",
+        advice=f"set {name} to {value} in DeepSpeed's config",
         step=0,
     )
 

@@ -32,13 +32,20 @@ State = dict[str, torch.Tensor]
 Homes = dict[str, tuple[Any, Any]]  # name -> (the dict or list that holds the tensor, its key there)
 
 
-def homes_in(model: nn.Module) -> Homes:
-    """Parameters, buffers, tensor attributes, and tensors in attributes that are lists or dicts."""
+def homes_in(training: Training) -> Homes:
+    """Parameters, buffers, and tensors in attributes, also in lists and dicts. A lent weight is known not to move."""
     homes: Homes = {}
-    for path, module in model.named_modules():
+    lent = {id(weight) for weight in training.parameters.values() if training.weights.is_lent(weight)}
+    for path, module in training.model.named_modules():
         for prefix, home in _containers(module):
             for key, value in home.items() if isinstance(home, dict) else enumerate(home):
-                if isinstance(value, torch.Tensor) and value.dtype in HALF and value.numel() and not value.is_sparse:
+                if (
+                    isinstance(value, torch.Tensor)
+                    and value.dtype in HALF
+                    and value.numel()
+                    and not value.is_sparse
+                    and id(value) not in lent
+                ):
                     homes[".".join(filter(None, (path, prefix, str(key))))] = home, key
     return homes
 

@@ -109,7 +109,7 @@ def _losses(
     watch: OperatorMode | None = None,
 ) -> dict[str, float]:
     def forward() -> dict[str, float]:
-        with training.visit(snapshot, FP32), seeded(batch_id.seed), training.backend.arithmetic(FP32):
+        with training.visit(snapshot, FP32, writes=True), seeded(batch_id.seed), training.backend.arithmetic(FP32):
             for name, direction in along.items():
                 training.parameters[name].data.add_(direction.to(training.backend.device), alpha=distance)
             batch = training.load(batch_id)

@@ -3,7 +3,6 @@
 import hashlib
 import heapq
 import math
-import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 
 from amptune.study.facts import HardSamples
 from amptune.training.batches import Data, SampleError, load_sample
+from amptune.training.order import random_order
 from amptune.trial.checks.patience import Patience
 
 CROWDS = 4  # whole batches of the largest samples
@@ -34,9 +34,8 @@ class Scan:
 def scan(
     data: Data, seconds: float, seed: int, heartbeat: Callable[[], None] = lambda: None, most: int | None = None
 ) -> Scan:
-    order = list(range(len(data.dataset)))
-    random.Random(seed).shuffle(order)
-    patience = Patience(seconds, len(order[:most]))
+    order = random_order(len(data.dataset), seed)
+    patience = Patience(seconds, min(len(order), most or len(order)))
     columns: dict[tuple[str, str], dict[int, float]] = {}
     unreadable, hashed = [], hashlib.sha256()
     while patience.wants_more():

@@ -1,7 +1,6 @@
 """Run as much of the dataset as time allows through one step each, to meet the rare sample."""
 
 import math
-import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from amptune.diagnosis.trace.tracer import extent
 from amptune.runtime.compat import HALF, OperatorMode, in_backward, no_dispatch, operator_name, tensors_in
 from amptune.study.records import Finding
 from amptune.training.batches import BatchId
+from amptune.training.order import random_order
 from amptune.training.ranks import missing_term, unused_parameters
 from amptune.training.training import BatchStep, Training
 from amptune.trial.checks.patience import Patience
@@ -44,8 +44,7 @@ class Sweep:
     def __init__(self, training: Training, seconds: float, seed: int, batch_size: int) -> None:
         self.training = training
         assert training.data is not None
-        self._order = list(range(len(training.data.dataset)))
-        random.Random(seed).shuffle(self._order)
+        self._order = random_order(len(training.data.dataset), seed)
         self._batch_size = batch_size
         self._position = 0
         self._patience = Patience(seconds, math.ceil(len(self._order) / batch_size))

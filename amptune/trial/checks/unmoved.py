@@ -6,6 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from amptune.diagnosis.replay.model_step import Snapshot
+from amptune.diagnosis.replay.weights import LARGE
 from amptune.runtime.compat import HALF
 from amptune.study.records import Finding
 from amptune.training.training import Training
@@ -31,14 +32,14 @@ class Unmoved:
         trained = {id(p) for group in optimizer.param_groups if group["lr"] > 0 for p in group["params"]}
         for name, parameter in training.parameters.items():
             if id(parameter) in trained and parameter.grad is not None:
-                self._pulled[name] = (parameter.grad.to_dense() != 0).cpu()
+                self._pulled[name] = _sample(parameter.grad.to_dense()) != 0
 
     def ending(self) -> Ending | None:
         counts = {}  # of the values that never moved, and of all with a gradient
         for (name, parameter), before in zip(self.training.parameters.items(), self.start.weights):
             pulled = self._pulled.pop(name, None)
             if pulled is not None and pulled.any():
-                counts[name] = int((pulled & (parameter.detach().cpu() == before)).sum()), int(pulled.sum())
+                counts[name] = int((pulled & (_sample(parameter.detach()) == _sample(before))).sum()), int(pulled.sum())
         finding = self._finding(counts)
         return Ending("not-learning", finding) if finding else None
 
@@ -68,3 +69,8 @@ class Unmoved:
             advice="keep the weights in fp32 and use autocast (precision fp16 or bf16)",
             **{**training.cast_at(names[0]).describe(), "module": names[0].rpartition(".")[0] or None},
         )
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a small one."""
+    return tensor.reshape(-1)[:: tensor.numel() // LARGE | 1].cpu()

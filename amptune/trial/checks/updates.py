@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from amptune.diagnosis.replay.model_step import ModelStep, Terms
+from amptune.diagnosis.replay.weights import Noise, disturbed, is_large
 from amptune.diagnosis.step import Replay, Samples, Step, StepResult
 from amptune.runtime.compat import HALF
 from amptune.runtime.hooks.attachment import class_with_step, has_own_arithmetic
@@ -30,6 +31,7 @@ class _Inputs:
 class UpdateStep(ModelStep):
     """An optimizer's step from given gradients. How far each weight moves takes the place of its gradient."""
 
+    writes = True
     batch: _Inputs
 
     @property
@@ -58,7 +60,7 @@ class UpdateStep(ModelStep):
 
     def nudged(self, seed: int, rounding: float) -> Step:
         """It is the gradients that an optimizer rounds."""
-        moved = replace(self.start, weights=tuple(self.batch.gradients.values())).nudged(seed, rounding).weights
+        moved = disturbed(self.batch.gradients.values(), Noise(seed, rounding), large_too=True)
         return replace(self, batch=replace(self.batch, gradients=dict(zip(self.batch.gradients, moved))))
 
     def samples(self) -> Samples:
@@ -86,6 +88,8 @@ class Updates:
         if not weights or any(weight.grad.is_sparse for weight in weights):
             return
         self._seen.add(optimizer)
+        alike = {weight.shape: weight for weight in weights}  # of the large ones, one of each shape will do
+        weights = [weight for weight in weights if not is_large(weight) or alike[weight.shape] is weight]
         inputs = _Inputs(
             optimizer,
             gradients={weight: _on_host(weight.grad) for weight in weights},

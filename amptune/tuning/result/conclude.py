@@ -230,6 +230,8 @@ def _summary(search: Search, status: Status, config: Settings | None, findings: 
         widen = "add space.lr, so that the learning rate may change"
     if uncured.kind == "not-learning" and not (search.control and search.control.fault):
         widen = uncured.advice  # the base rate learns in fp32
+    if uncured.kind == "engine-setting":
+        widen = uncured.advice
     return f"{reference or 'nothing in the space is stable'} ({uncured.kind}): {widen}"
 
 

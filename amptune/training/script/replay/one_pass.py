@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import proxy
 
 import torch
 from torch.optim import Optimizer
@@ -114,7 +115,7 @@ class Pass:
 class _ReplayScaler(ScriptScaler):
     def __init__(self, owner: Pass) -> None:
         super().__init__(owner.scale)
-        self._owner = owner
+        self._owner = proxy(owner)  # a cycle would keep the gradients of each replay until the next collection
 
     def unscale_(self, optimizer: Optimizer) -> None:
         self._owner.events.append(("unscale", self._owner.here()))
