@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from amptune.emulation.arithmetic import HalfArithmetic
+from amptune.emulation.widening import PRODUCTS, operand_in_fp32
 from amptune.runtime.compat import (
     HALF,
     OperatorMode,
@@ -41,7 +42,13 @@ class Widening(OperatorMode):
         if kwargs.get("dtype") in HALF and not (operator_name(func) == "_to_copy" and in_backward()):
             kwargs, self.acted = {**kwargs, "dtype": torch.float32}, True
         if any(t.dtype in HALF for t in tensors_in(args)) and not (func.is_view or func._schema.is_mutable):
-            args, self.acted = [_wide(argument) for argument in args], True
+            self.acted = True
+            if operator_name(func) in PRODUCTS:
+                args = [operand_in_fp32(t, place) if t.dtype in HALF else t for place, t in enumerate(args)]
+            elif operator_name(func) == "embedding":  # its table may be a large part of the model
+                return func(*args, **kwargs).float()
+            else:
+                args = [_wide(argument) for argument in args]
         return func(*args, **kwargs)
 
 
