@@ -7,7 +7,7 @@ WORKERS ?= 2
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-long test-frameworks test-mmdet test-detectron2 test-standin test-scripts test-trainers \
-  test-pretrained test-system test-manual test-versions test-gpu docs lint bench bench-gpu
+  test-sharded test-engines test-pretrained test-system test-manual test-versions test-gpu docs lint bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/amptune search -- python examples/train.py --amp
@@ -38,6 +38,14 @@ test-scripts: .venv/extras
 
 test-trainers: .venv/extras
 	$(call PYTEST,$(BIN)) -m trainers
+
+# FSDP and DeepSpeed on two gloo ranks, and bitsandbytes.
+test-sharded: .venv/extras
+	$(call PYTEST,$(BIN)) -m sharded
+
+# The same through each trainer and launcher. It takes ten minutes, and is no part of CI.
+test-engines: .venv/extras
+	$(call PYTEST,$(BIN)) -m engines
 
 # The manual's commands and snippets, the notebook, and the site.
 test-manual: .venv/extras
@@ -88,8 +96,8 @@ bench-gpu: .venv/ready
 	touch $@
 
 .venv/extras: .venv/ready
-	$(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard hydra-core tensorboard \
-	  accelerate lightning peft trl datasets lmdb aiohttp "mkdocs<2" nbclient ipykernel
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install -q transformers sentencepiece playwright optuna-dashboard hydra-core tensorboard \
+	  accelerate lightning peft trl datasets lmdb aiohttp "mkdocs<2" nbclient ipykernel deepspeed bitsandbytes
 	touch $@
 
 # Few modules of these two are ever imported, so those are compiled as they are used.

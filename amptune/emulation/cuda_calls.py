@@ -165,7 +165,8 @@ def _always(value: Any) -> Callable[..., Any]:
 
 
 def _is_told_the_truth() -> bool:
-    return package_of(caller()) in ("torch", "amptune", "triton")
+    """So is a library of kernels, which then takes its own for the CPU."""
+    return package_of(caller()) in ("torch", "amptune", "triton", "bitsandbytes")
 
 
 def _answer(

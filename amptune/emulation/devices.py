@@ -32,6 +32,8 @@ def pretend_gpus(count: int, asked: Callable[[], None]) -> None:
     os.environ["USE_HUB_KERNELS"] = "NO"  # transformers would swap its layers for compiled CUDA code
     for module in (torch.backends.mps, torch.mps):  # transformers and Lightning would prefer a Mac's own GPU
         _patches.add(module, "is_available", lambda: False)
+    # On some CPUs it would pack its weights in another way for good, at a model's first evaluation.
+    when_imported("bitsandbytes.nn.modules", lambda module: _patches.add(module, "has_avx512bf16", lambda: False))
     _make_objects_without_a_device()
     _keep_tensors_on_the_cpu()
     _keep_torchs_own_classes_there()

@@ -73,6 +73,11 @@ class Probes:
             return Ending("diverged", setting)
         return Ending("diverged") if self.cure.incurable else None
 
+    def forget_steps(self) -> None:
+        """Those of the latest probe, whose weights would be copied once the training goes on."""
+        self.compared = ()
+        self.twins.forget_trace()
+
     def note_evidence(self, trained: bool = False) -> None:
         """Of the latest probe, which has passed."""
         self.evidence = evidence.with_comparisons(self.evidence, self.compared, self.twins)

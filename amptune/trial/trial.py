@@ -95,6 +95,7 @@ class Trial:
         self.probes.plan, self._earlier, self.can_go_on = plan, earlier, False
         self.probes.measured.pop("ranges", None)
         self.probes.evidence = Evidence()
+        self.probes.forget_steps()
         return self.run()
 
     def _run(self) -> Ending | None:

@@ -103,6 +103,7 @@ class Watch:
 
     def _take_step(self) -> BadStep | None:
         step = _Step()
+        self.training.weights.about_to_change()
         for event in self._events:
             bad = None
             match event:
@@ -155,6 +156,7 @@ class Watch:
             self.made += update.rate > 0
             self.before_update(update.optimizer)
         self._updates += 1
+        self.training.weights.about_to_change()
         return None
 
     def _read(

@@ -105,6 +105,10 @@ def test_a_step_that_does_not_repeat_is_inconclusive(diagnose_script, line):
     assert (result.status, faults(result)[0].kind) == ("inconclusive", "does-not-repeat")
 
 
+TENSOR_PARALLEL = "from torch.distributed.tensor.parallel import parallelize_module; parallelize_module(model)"
+PIPELINE = "from torch.distributed.pipelining import PipelineStage; PipelineStage(model, 0, 2, device)"
+
+
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [
@@ -124,8 +128,8 @@ def test_a_step_that_does_not_repeat_is_inconclusive(diagnose_script, line):
             {"budget": {"first_step_seconds": 1}},
             "no optimizer step within 1 s",
         ),
-        (usual(before="from torch.distributed.fsdp import FullyShardedDataParallel as S; S(model)"), {}, "uses FSDP"),
-        (usual(), {"command": "deepspeed train.py"}, "DeepSpeed"),
+        (usual(before=TENSOR_PARALLEL), {}, "uses tensor parallelism"),
+        (usual(before=PIPELINE), {}, "uses pipeline parallelism"),
         (usual(), {"command": "sh -c 'python train.py'"}, "not a Python program"),
         (usual(), {"space": {"batch_size": [8, 16]}}, r"space.batch_size: has no way.*put \{batch_size_per_gpu\}"),
         (usual(), {"space": {"gpus": [1, 2]}}, r"put \{gpus\}"),

@@ -111,6 +111,9 @@ class LiveModel(ABC):
         for parameter in self.parameters.values():
             parameter.grad = None
 
+    def free_spent_gradients(self) -> None:  # noqa: B027
+        """Before a replay makes gradients of its own."""
+
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
@@ -180,6 +183,7 @@ class LiveModel(ABC):
         A `lean` visit is slower, and takes no room on the device: the present weights and gradients wait on the host.
         One that `writes` may change the trained weights.
         """
+        self.free_spent_gradients()
         now = [(p, p.data, p.grad) for p in self.parameters.values()]
         lean = (lean or self.activations.on_host) and not self.backend.emulated
         parked = [(data, data.cpu()) for p, data, _ in now if lean and not self.weights.is_lent(p)]

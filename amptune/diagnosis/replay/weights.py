@@ -1,7 +1,8 @@
 """Keep a model's weights for replays, with as few copies as can be.
 
-A large weight is *lent*: a snapshot holds a frozen one itself, and a replay runs on the snapshot's own tensor. Nearly
-no step writes to either. Checksums show when one does, and the job then starts again, and copies every weight.
+A large weight is *lent*: a snapshot holds the weight itself until an optimizer is about to change it, and a replay runs
+on the snapshot's own tensor. Nearly no step writes to a weight in any other way. Checksums show when one does, and the
+job then starts again, and copies every weight.
 """
 
 import math
@@ -73,6 +74,7 @@ class Weights:
         self._parameters = list(parameters)
         self._sums = WeakIdKeyDictionary()  # of each large tensor in a snapshot
         self._copies: WeakValueDictionary[tuple[int, int], torch.Tensor] = WeakValueDictionary()  # by place and sum
+        self._not_copied = WeakIdKeyDictionary()  # the tensors in snapshots that are trained weights themselves
 
     def is_lent(self, parameter: torch.Tensor) -> bool:
         """Whether it is a frozen one, of which no copy is kept."""
@@ -81,6 +83,12 @@ class Weights:
     def kept(self) -> tuple[torch.Tensor, ...]:
         """The weights as they are now. One that has not moved since an earlier snapshot shares that one's copy."""
         return tuple(self._keep(place, parameter) for place, parameter in enumerate(self._parameters))
+
+    def about_to_change(self) -> None:
+        """The snapshots that are still in use get their copies of the trained ones."""
+        for kept in list(self._not_copied):
+            kept.data = kept.clone()
+        self._not_copied.clear()
 
     @contextmanager
     def put_in(
@@ -91,6 +99,8 @@ class Weights:
         `writes` says that the trained ones are about to be changed. `in_place`, the caller has kept their values too.
         """
         lent = []
+        if in_place:
+            self.about_to_change()
         for parameter, value in zip(self._parameters, [p.data for p in self._parameters] if values is None else values):
             if in_place and not self.is_lent(parameter):
                 parameter.data.copy_(value)
@@ -113,8 +123,9 @@ class Weights:
             raise LentWeightMoved
 
     def rewind(self, values: Sequence[torch.Tensor], noise: Noise | None) -> None:
+        self.about_to_change()
         for parameter, value in zip(self._parameters, values):
-            if value in self._sums and self.is_lent(parameter) and _sum(value) != self._sums[value]:
+            if value in self._sums and _sum(value) != self._sums[value]:
                 raise LentWeightMoved
             parameter.data.copy_(value)
         flip_last_bits(self._numbers(), noise)
@@ -129,7 +140,9 @@ class Weights:
         total = _sum(parameter)
         kept = self._copies.get((place, total))
         if kept is None or kept.dtype != parameter.dtype:
-            kept = parameter.data if self.is_lent(parameter) else parameter.data.to("cpu", copy=True)
+            kept = parameter.data if self.is_lent(parameter) else parameter.data.cpu()
+            if parameter.requires_grad and parameter.is_cpu:
+                self._not_copied[kept] = True
             self._copies[place, total], self._sums[kept] = kept, total
         return kept
 

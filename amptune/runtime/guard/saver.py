@@ -1,6 +1,7 @@
 """Save a step that has gone wrong, for `amptune diagnose --replay`."""
 
 import shlex
+import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +28,8 @@ class Saver:
     ) -> None:
         self.model, self.folder, self.source, self.rank, self.max_gb = model, folder, source, rank, max_gb
         self.saved: list[Path] = []
-        self._rescue = Rescue() if any(parameter.is_cuda for parameter in model.parameters()) else None
+        shared = None if rank is None else folder / f".weights-{socket.gethostname()}"
+        self._rescue = Rescue(shared) if any(parameter.is_cuda for parameter in model.parameters()) else None
 
     @property
     def rescues(self) -> bool:
@@ -76,8 +78,13 @@ class Saver:
     def save_if_device_failed(self, error: BaseException, scale: float | None) -> bool:
         if not (self._rescue and self._rescue.step and is_device_failure(error)):
             return False
-        step, self._rescue = self._rescue.step, None
+        rescue, self._rescue = self._rescue, None
         reason = f"a kernel failed ({str(error).splitlines()[0]})"
+        try:
+            step = rescue.with_weights()
+        except OSError as missing:  # it must not take the place of the kernel's error
+            print(f"amptune guard: {reason}, and no weights had been kept: {missing}", file=sys.stderr, flush=True)
+            return True
         if step.weights_from != step.number:
             reason += f"; the saved weights are those of step {step.weights_from}"
         self.save(reason, step, scale)

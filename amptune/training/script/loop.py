@@ -44,6 +44,7 @@ class ScriptLoop:
         self.script, self.follower, self.process = training.script, training.follower, training.follower.process
         self._step: _Step | None = None
         self._answer: list[float] | None = None
+        self._drops_gradients: bool | None = None  # before each step's first backward pass, as far as has been seen
         self._later = LaterLoops(self.script, self.follower)
         self._casts = WeightCasts(training.parameters, training.session.cast_at)
 
@@ -60,6 +61,7 @@ class ScriptLoop:
                 return
             if event is not None:
                 yield event
+            self.training.gradients_are_spent = False
             told = self.follower.next_event(self._answer)
         if told.error is not None:
             self._load_failed_batch()
@@ -73,6 +75,8 @@ class ScriptLoop:
             self._outside_the_loop(told)
             return None
         if isinstance(told, Backward):
+            if self.training.first_steps and not step.backwards and self._drops_gradients is not False:
+                self._drops_gradients = not self.training.gradients()
             step.backwards += 1
             for name, term in told.terms.items():
                 self.training.first_terms.setdefault(name, term)
@@ -148,6 +152,7 @@ class ScriptLoop:
         training, snapshot = self.training, step.snapshot
         training.backend.synchronize()
         training.passes += 1
+        training.gradients_are_spent = bool(self._drops_gradients) and self.script.optimizers == 1
         self._later.finished(list(step.rates))
         snapshot.backwards = step.backwards
         self.follower.snapshot = self._step = None

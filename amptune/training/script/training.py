@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from amptune.diagnosis.replay.model_step import ModelStep, Snapshot, Terms
+from amptune.diagnosis.replay.weights import is_large
 from amptune.diagnosis.step import Replay, Samples
 from amptune.diagnosis.trace.sites import NOWHERE, Site
 from amptune.emulation.asserts import noting_failures
@@ -74,6 +75,7 @@ class ScriptTraining(Training):
         self.first_rates: list[list[list[float]]] = []  # in those, of each optimizer's groups, as the script set them
         self.first_terms: Terms = {}  # all that it has had, with their first values
         self.usual: list[LoopSnapshot] = []  # the steps that are replayed; other samples go into the first
+        self.gradients_are_spent = False  # a step has ended, and the loop is known to drop them before its next pass
         self._first = first
         self._fair_steps = KEPT_STEPS  # that every trial of its length takes, whether or not its scaler skips some
         self._loaded: dict[BatchId, Any] = {}  # a replay gets a copy
@@ -90,6 +92,14 @@ class ScriptTraining(Training):
     @property
     def has_masters(self) -> bool:
         return self.session.engine.name == DEEPSPEED and self.session.engine.half is not None
+
+    def free_spent_gradients(self) -> None:
+        """The script may still log them, and so is left zeros that take no memory."""
+        if self.gradients_are_spent:
+            self.gradients_are_spent = False
+            for weight in self.parameters.values():
+                if weight.grad is not None and is_large(weight.grad) and self.weights.lends:
+                    weight.grad = weight.new_zeros(()).expand_as(weight)
 
     def cast_at(self, name: str) -> Site:
         return self.session.cast_at.get(id(self.parameters[name]), NOWHERE)

@@ -1,0 +1,39 @@
+"""FSDP's wrapper class, and both engines through each trainer and launcher."""
+
+import pytest
+
+import amptune
+from tests.sharded.project import TORCHRUN, last_epoch, spec, watched
+from tests.training.scripts import blamed
+
+pytestmark = pytest.mark.engines
+ACCELERATE = "accelerate launch --num_processes 2 --mixed_precision fp16"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{TORCHRUN} train.py wrapper --gain 3000",
+        f"{TORCHRUN} train.py zero1 --gain 3000 --accumulate 2",
+        f"{TORCHRUN} trainers.py transformers zero2",
+        f"{TORCHRUN} trainers.py transformers fsdp2",
+        f"{ACCELERATE} --use_fsdp trainers.py accelerate fsdp",
+        f"{ACCELERATE} --use_deepspeed --zero_stage 3 trainers.py accelerate zero3",
+        f"{TORCHRUN} trainers.py lightning fsdp1",
+        f"{TORCHRUN} trainers.py lightning zero2",
+    ],
+)
+def test_the_norm_is_named_cured_and_confirmed(tmp_path, launcher, command):
+    result = amptune.search(spec(tmp_path, command), tmp_path / "study", launcher=launcher)
+    assert (result.status, blamed(result), result.tested.ranks) == ("stable", {("overflow", "norm")}, 2)
+
+
+def test_a_real_run_under_the_wrapper_class_is_cured(tmp_path):
+    losses, said = watched(tmp_path, "wrapper --gain 3000")
+    assert "cured by keeping module blocks.*.norm in fp32" in said and last_epoch(losses) < losses[0] / 10
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_qlora_is_stable(tmp_path, launcher, bits):
+    result = amptune.search(spec(tmp_path, f"python qlora.py {bits}"), tmp_path / "study", launcher=launcher)
+    assert result.status == "stable"
