@@ -39,11 +39,11 @@ test-scripts: .venv/extras
 test-trainers: .venv/extras
 	$(call PYTEST,$(BIN)) -m trainers
 
-# FSDP and DeepSpeed on two gloo ranks, and bitsandbytes.
+# FSDP and DeepSpeed on two gloo ranks.
 test-sharded: .venv/extras
 	$(call PYTEST,$(BIN)) -m sharded
 
-# The same through each trainer and launcher. It takes ten minutes, and is no part of CI.
+# The same through each trainer and launcher, and bitsandbytes. It takes ten minutes, and is no part of CI.
 test-engines: .venv/extras
 	$(call PYTEST,$(BIN)) -m engines
 

@@ -1,18 +1,22 @@
-"""How long an answer takes, in plain fp32 steps of the same model: `python -m benchmarks.speed MODEL task|script`
+"""What an answer costs, in plain fp32 steps of the same model: `python -m benchmarks.speed MODEL FORM [quick|search]`
 
-MODEL is t5_small, flan_t5_small or distilgpt2, or in mmdet's environment retinanet (800 px) or retinanet-SIZE. Each search
-has the default budget. A third word, such as `quick`, leaves the search out.
+MODEL is t5_small, flan_t5_small or distilgpt2, and FORM is task, script or trainer. In mmdet's environment MODEL may be
+retinanet-SIZE, with the FORM script. It counts the CPU time of all processes, less that of one plain start-up.
+Run it with OMP_NUM_THREADS=1.
 """
 
+import os
 import re
 import shutil
 import statistics
+import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from importlib.util import find_spec
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,128 +25,164 @@ import yaml
 import amptune
 from amptune.jobs.launchers.local import LocalLauncher
 from amptune.jobs.launchers.protocol import Running
-from amptune.jobs.worker.execute import keep_freed_memory
 from amptune.study.records import Finding, TrialRecord
 from amptune.tuning.progress import Progress
-from benchmarks import plain, subjects
-from benchmarks.trial_costs import alone
+from benchmarks.large import descendants
 
+MODELS = {
+    "t5_small": ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
+    "flan_t5_small": ("google/flan-t5-small", "AutoModelForSeq2SeqLM"),
+    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+}
 BUILD = """
-import time, torch
-from tests.corpus import pretrained
-def build():
-    task = pretrained.{name}()
-    print("built at", time.time(), flush=True)
-    return task
+import torch
+from transformers import {kind}, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained("{name}"), {kind}.from_pretrained("{name}")
+model.config.use_cache = False
+THINGS = ("apples", "railway tickets", "unread letters", "jars of honey")
+texts = [f"I have {{n}} {{THINGS[n % 4]}} and find {{n % 5 + 2}} more, so I have {{n + n % 5 + 2}}. " * 3 for n in range(32)]
+tokens = tokenizer(texts, truncation=True, max_length=32, return_tensors="pt").input_ids
+data = [{{"input_ids": row, "labels": row}} for row in tokens]
 """
-LOOP = """
-task = build()
-model, scaler = task.model.cuda().train(), torch.amp.GradScaler()
-optimizer = task.optimizer(model.parameters(), 1e-4)
+TASK = """
+def build():
+    import amptune
+
+    return amptune.Task(model, data, lambda model, batch: {"loss": model(**batch).loss}, torch.optim.AdamW)
+"""
+SCRIPT = """
+on_gpu = torch.cuda.is_available()
+device = "cuda" if on_gpu else "cpu"
+model, scaler = model.to(device).train(), torch.amp.GradScaler(enabled=on_gpu)
+optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 for epoch in range(100):
-    for batch in torch.utils.data.DataLoader(task.dataset, 2, shuffle=True, collate_fn=task.collate):
+    for batch in torch.utils.data.DataLoader(data, 4, shuffle=True):
         optimizer.zero_grad()
-        with torch.autocast("cuda"):
-            loss = task.losses(model, {key: value.cuda() for key, value in batch.items()})["loss"]
+        with torch.autocast("cuda", enabled=on_gpu):
+            loss = model(**{key: value.to(device) for key, value in batch.items()}).loss
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
 """
+TRAINER = """
+from transformers import Trainer, TrainingArguments
+
+options = {"per_device_train_batch_size": 4, "learning_rate": 1e-4, "max_steps": 800, "optim": "adamw_torch"}
+arguments = TrainingArguments("out", fp16=torch.cuda.is_available(), report_to=[], save_strategy="no", **options)
+Trainer(model, arguments, train_dataset=data).train()
+"""
+# Says at each update how much CPU time has gone, with the allocator set as in a trial.
+PLAIN = """
+import ctypes, os, runpy, sys, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def note(*call, left=[{steps}]):
+    print("CPU", time.process_time(), flush=True)
+    left[0] -= 1
+    left[0] or os._exit(0)
+
+ctypes.CDLL(None).mallopt(-4, 0), ctypes.CDLL(None).mallopt(-1, 2**31 - 1)
+register_optimizer_step_post_hook(note)
+sys.argv = {words}
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 _UNITS = {"s": 1, "min": 60, "h": 3600}
 
 
-class Clock(LocalLauncher, Progress):
-    """Stands still from the start of a process until its workload says that it has been built."""
+def cpu_seconds(pids: list[int]) -> float:
+    """With their children that have ended."""
+    ticks = 0
+    for pid in pids:
+        with suppress(OSError):
+            ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
+
+class Clock(LocalLauncher, Progress):
     def __init__(self) -> None:
         super().__init__()
-        self.job: tuple[Path, float] | None = None
-        self.reset()
+        self.began, self.parts, self._counted = time.time(), Counter[str](), 0.0
+        self.first_finding = self.estimate = 0.0
 
-    def reset(self) -> None:
-        self.began, self.start_up = time.time(), 0.0
-        self.first_finding: float | None = None
-        self.estimate: float | None = None
-        self.answered: float | None = None  # if a patch was still to come
+    def seconds(self) -> float:
+        return cpu_seconds([os.getpid(), *descendants(self._server.pid)])
 
     @contextmanager
     def launch(self, folder: Path, ranks: int) -> Iterator[Running]:
-        self.job = folder, time.time()
+        job = yaml.safe_load((folder / "job.json").read_text())
+        name = job["plan"]["stage"] if job["plan"] else job["kind"]
+        if name == "inspect" and job["spec"]["workload"]["kind"] == "script" and not job["script"]:
+            name = "finding the loop"
         try:
             with super().launch(folder, ranks) as running:
                 yield running
         finally:
-            self.start_up, self.job = self._start_up(), None
-
-    def seconds(self) -> float:
-        return time.time() - self.began - self._start_up()
+            fields = Path(f"/proc/{self._server.pid}/stat").read_text().rpartition(")")[2].split()
+            workers = (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+            self.parts["patch" if job["edits"] is not None else name] += workers - self._counted
+            self._counted = workers
 
     def found(self, finding: Finding, again: bool) -> None:
         self.first_finding = self.first_finding or self.seconds()
 
     def say(self, text: str) -> None:
         print(f"  {time.time() - self.began:.0f} s: {text}", file=sys.stderr, flush=True)
-        if text.startswith("STABLE"):
-            self.answered = self.answered or self.seconds()
-        if self.estimate is None and (match := re.search(r"will take about ([\d.]+) (\w+)", text)):
+        if not self.estimate and (match := re.search(r"will take about ([\d.]+) (\w+)", text)):
             self.estimate = float(match[1]) * _UNITS[match[2]]
 
     def finished(self, record: TrialRecord, resumed: bool) -> None:
         self.say(f"{record.stage} is {record.outcome}: {record.steps} steps, {record.steps_run} passes")
 
-    def _start_up(self) -> float:
-        if self.job is None or not (log := self.job[0] / "output.txt").exists():
-            return self.start_up
-        built = re.findall(r"built at ([\d.]+)", log.read_text())
-        return self.start_up + (max(float(built[-1]) - self.job[1], 0) if built else 0)
 
-
-def step_seconds(spec: Path, count: int) -> float:
-    keep_freed_memory()
-    ends = (time.perf_counter() for _ in plain.losses(plain.live_task(spec, precision="fp32")))
-    return statistics.median(later - earlier for earlier, later in pairwise(islice(ends, count + 1)))
-
-
-def write_specs(name: str, folder: Path) -> dict[str, Path]:
+def write_project(name: str, form: str, folder: Path) -> list[str]:
+    """Gives the words that train it plainly, in fp32."""
+    workload, base, words = {"kind": "script", "command": "python train.py"}, {}, ["train.py"]
     if name.startswith("retinanet"):
-        config = subjects.full_retinanet(folder, int(name.partition("-")[2] or 800), {}, subjects.ONE_IMAGE)
+        from benchmarks import subjects
+
+        subjects.full_retinanet(folder, int(name.partition("-")[2]), {}, subjects.ONE_IMAGE)
         shutil.copy(Path(find_spec("mmdet").origin).parent / ".mim" / "tools" / "train.py", folder)
-        script = {"kind": "mmdet", "config": "retinanet.py", "command": "python train.py retinanet.py --amp"}
-        (folder / "script.yaml").write_text(yaml.safe_dump({"workload": script}))
-        return {"task": config, "script": folder / "script.yaml"}
-    (folder / "task.py").write_text(BUILD.format(name=name))
-    (folder / "train.py").write_text(BUILD.format(name=name) + LOOP)
-    specs = {
-        "task": {"workload": {"kind": "torch", "factory": "task.py:build"}, "base": {"lr": 1e-4, "batch_size": 2}},
-        "script": {"workload": {"kind": "script", "command": "python train.py"}},
-    }
-    for form, spec in specs.items():
-        (folder / f"{form}.yaml").write_text(yaml.safe_dump(spec))
-    return {form: folder / f"{form}.yaml" for form in specs}
+        workload = {"kind": "mmdet", "config": "retinanet.py", "command": "python train.py retinanet.py --amp"}
+        words += ["retinanet.py", "--cfg-options", "optim_wrapper.type=OptimWrapper"]
+    else:
+        build = BUILD.format(name=MODELS[name][0], kind=MODELS[name][1])
+        (folder / "train.py").write_text(build + (TRAINER if form == "trainer" else SCRIPT))
+        (folder / "task.py").write_text(build + TASK)
+    if form == "task":
+        workload, base = {"kind": "torch", "factory": "task.py:build"}, {"lr": 1e-4, "batch_size": 4}
+    (folder / "base.yaml").write_text(yaml.safe_dump({"workload": workload, "base": base}))
+    return words
 
 
-def main(name: str, form: str, *only: str) -> None:
-    with TemporaryDirectory() as folder, closing(Clock()) as clock:
-        specs, count = write_specs(name, Path(folder)), 2 if name == "retinanet" else 9
-        before = alone(step_seconds, specs["task"], count)
-        clock.reset()
-        status = amptune.diagnose(specs[form], quick=True, progress=clock, launcher=clock).status
-        print(
-            f"RESULT {name} {form}: --quick: {status} in {clock.seconds() / before:.0f} steps of {before:.2f} s",
-            flush=True,
-        )
-        if only:
-            return
-        clock.reset()
-        result = amptune.search(specs[form], Path(folder, "study"), progress=clock, launcher=clock)
-        seconds, wall = clock.seconds(), time.time() - clock.began
-        step = statistics.fmean([before, alone(step_seconds, specs["task"], count)])
-        figures = [f"search: {result.status} in {seconds / step:.0f} steps of {step:.2f} s, {result.steps_run} passes"]
-        figures += [f"first finding: {clock.first_finding / step:.0f} steps"] if clock.first_finding else []
-        figures += [f"the answer, before its patch: {clock.answered / step:.0f} steps"] if clock.answered else []
-        figures += [f"{patch.file}: half share {patch.half_share:.3f}\n{patch.text}" for patch in result.patches]
-        figures += [f"estimate: {clock.estimate:.0f} s for {wall:.0f} s ({clock.estimate / wall:.2f})"]
-        print("\n".join(f"RESULT {name} {form}: {figure}" for figure in figures), flush=True)
+def plain(words: list[str], folder: Path) -> tuple[float, float]:
+    """The CPU seconds of its start-up, and of one step."""
+    code = PLAIN.format(words=words, steps=8)
+    said = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, check=True).stdout
+    ends = list(map(float, re.findall(r"CPU ([\d.]+)", said)))
+    step = statistics.median(later - earlier for earlier, later in pairwise(ends))
+    return ends[0] - step, step
+
+
+def main(name: str, form: str, what: str = "search") -> None:
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        start_up, step = plain(write_project(name, form, folder), folder)
+        before = cpu_seconds([os.getpid()]) - time.process_time() + start_up
+        with closing(Clock()) as clock:
+            if what == "quick":
+                result = amptune.diagnose(folder / "base.yaml", quick=True, progress=clock, launcher=clock)
+            else:
+                result = amptune.search(folder / "base.yaml", folder / "study", progress=clock, launcher=clock)
+            wall, total = time.time() - clock.began, clock.seconds() - before
+            clock.parts["the coordinator"] = time.process_time()
+            clock.parts["the server's imports"] = total + start_up - clock.parts.total()
+    figures = [f"{result.status} in {total / step:.0f} steps of {step:.2f} s (start-up {start_up / step:.0f})"]
+    figures += [f"first finding {(clock.first_finding - before) / step:.0f}"] if clock.first_finding else []
+    figures += [f"{len(result.patches)} patch(es)"] if result.patches else []
+    figures += [f"estimate {clock.estimate / wall:.2f} of the time"]
+    figures += [", ".join(f"{part} {seconds / step:.0f}" for part, seconds in clock.parts.most_common())]
+    print(f"RESULT {name} {form} {what}: {'; '.join(figures)}", flush=True)
 
 
 if __name__ == "__main__":

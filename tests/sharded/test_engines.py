@@ -1,10 +1,10 @@
-"""FSDP's wrapper class, and both engines through each trainer and launcher."""
+"""FSDP's wrapper class, both engines through each trainer and launcher, and public models."""
 
 import pytest
 
 import amptune
 from tests.sharded.project import TORCHRUN, last_epoch, spec, watched
-from tests.training.scripts import blamed
+from tests.training.scripts import blamed, faults
 
 pytestmark = pytest.mark.engines
 ACCELERATE = "accelerate launch --num_processes 2 --mixed_precision fp16"
@@ -37,3 +37,10 @@ def test_a_real_run_under_the_wrapper_class_is_cured(tmp_path):
 def test_qlora_is_stable(tmp_path, launcher, bits):
     result = amptune.search(spec(tmp_path, f"python qlora.py {bits}"), tmp_path / "study", launcher=launcher)
     assert result.status == "stable"
+
+
+def test_flan_t5_under_trainer_and_deepspeed_gets_its_line_and_its_cure(tmp_path, launcher):
+    result = amptune.diagnose(spec(tmp_path, "deepspeed --num_gpus 1 flan_t5.py"), quick=True, launcher=launcher)
+    assert result.base.precision == "master-fp16"
+    assert all(fault.file.endswith("modeling_t5.py") and fault.cured_by for fault in faults(result))
+    assert "overflow" in {fault.kind for fault in faults(result)}

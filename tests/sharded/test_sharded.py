@@ -69,15 +69,3 @@ def test_a_model_that_does_not_fit_one_process_is_cured_on_its_ranks(tmp_path, l
     source["budget"]["one_process"] = False
     source["workload"]["command"] = f"{TORCHRUN} train.py fully_shard"
     assert amptune.search(source, tmp_path / "study", launcher=launcher).status == "nothing-found"
-
-
-def test_flan_t5_under_trainer_and_deepspeed_gets_its_line_and_its_cure(tmp_path, launcher):
-    result = amptune.diagnose(spec(tmp_path, "deepspeed --num_gpus 1 flan_t5.py"), quick=True, launcher=launcher)
-    assert result.base.precision == "master-fp16"
-    assert all(fault.file.endswith("modeling_t5.py") and fault.cured_by for fault in faults(result))
-    assert "overflow" in {fault.kind for fault in faults(result)}
-
-
-def test_qlora_gets_a_verdict(tmp_path, launcher):
-    result = amptune.diagnose(spec(tmp_path, "python qlora.py 4"), quick=True, launcher=launcher)
-    assert result.status == "nothing-found" and result.evidence.gradient_error > 0
