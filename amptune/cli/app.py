@@ -31,6 +31,7 @@ Source = Annotated[
     typer.Argument(metavar="SPEC | -- COMMAND...", help="A spec such as base.yaml, or after -- your training command."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print result.json instead of the summary.")]
+Steps = Annotated[int | None, typer.Option(min=1, metavar="N", help="The length of a trial.")]
 Minutes = Annotated[float | None, typer.Option(metavar="N", help="Plan the trials to fit this time.")]
 
 
@@ -116,6 +117,7 @@ def search(
     replay: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A guard file to cover too.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier study aside, and start anew.")] = False,
     minutes: Minutes = None,
+    steps: Steps = None,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Also try later precisions, and twice the rate.")
     ] = False,
@@ -136,6 +138,7 @@ def search(
                 replay=replay or (),
                 fresh=fresh,
                 minutes=minutes,
+                steps=steps,
                 thorough=thorough,
                 progress=progress,
             )
@@ -150,6 +153,7 @@ def diagnose(
     replay: Annotated[Path | None, typer.Option(metavar="FILE", help="Judge this step from the guard.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only a first look, with no training.")] = False,
     minutes: Minutes = None,
+    steps: Steps = None,
     as_json: AsJson = False,
 ) -> None:
     """Judge the base config as it is, and explain what is wrong with it."""
@@ -160,7 +164,7 @@ def diagnose(
     with _exit_statuses():
         with TerminalProgress() as progress:
             result = amptune.commands.search.diagnose(
-                _source(spec), out, replay=replay, quick=quick, minutes=minutes, progress=progress
+                _source(spec), out, replay=replay, quick=quick, minutes=minutes, steps=steps, progress=progress
             )
         output.print_result(result, None, as_json)
     raise typer.Exit(result.exit_status)

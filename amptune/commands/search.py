@@ -48,6 +48,7 @@ def search(
     replay: Sequence[PathLike] = (),
     fresh: bool = False,
     minutes: float | None = None,
+    steps: int | None = None,
     thorough: bool = False,
     progress: Progress | None = None,
     launcher: Launcher | None = None,
@@ -61,7 +62,8 @@ def search(
         jobs: How many trials run side by side.
         replay: Files from `Guard`, whose steps the allowlist must cover too.
         fresh: Move the earlier study to a folder beside it, and start anew.
-        minutes: Plan the search to fit this time.
+        minutes: Plan the search to fit this time. If no config could be confirmed in it, only a first look is taken.
+        steps: The length of a trial, in place of `budget.steps`.
         thorough: Also examine the later precisions, and try twice the learning rate.
         progress: Hears of each step of the search. By default that goes to the logger "amptune".
         launcher: Starts the trials. One that several searches share saves each its start-up.
@@ -76,7 +78,7 @@ def search(
         result = amptune.search({"workload": {"factory": build}, "base": {"lr": 1e-3, "batch_size": 16}})
         print(result.status, result.findings)
     """
-    loaded, document = _load(spec, study_path("study", out).absolute().parent / FUNCTIONS, minutes, thorough)
+    loaded, document = _load(spec, study_path("study", out).absolute().parent / FUNCTIONS, minutes, steps, thorough)
     if jobs < 1:
         raise AmptuneError("jobs must be at least 1")
     folder, progress = StudyFolder(study_path(loaded.name, out).absolute()), progress or Progress()
@@ -99,7 +101,8 @@ def search(
             if isinstance(spec, Mapping):
                 raise AmptuneError(f"{error}\nTo set that study aside and search again, pass fresh=True") from None
             words: list[object] = ["amptune", "search", "--fresh"]
-            for option, value in (("--out", out), ("--jobs", jobs if jobs > 1 else None), ("--minutes", minutes)):
+            options = {"--out": out, "--jobs": jobs if jobs > 1 else None, "--minutes": minutes, "--steps": steps}
+            for option, value in options.items():
                 if value is not None:
                     words += [option, value]
             if thorough:
@@ -118,6 +121,7 @@ def diagnose(
     replay: PathLike | None = None,
     quick: bool = False,
     minutes: float | None = None,
+    steps: int | None = None,
     progress: Progress | None = None,
     launcher: Launcher | None = None,
 ) -> Result:
@@ -129,6 +133,7 @@ def diagnose(
         replay: A file from `Guard`. Only the step in it is judged.
         quick: Compare a few batches with fp32, and train nothing. The status is then "nothing-found" at best.
         minutes: Plan the trials to fit this time.
+        steps: As for `search`.
         progress: As for `search`.
         launcher: As for `search`.
 
@@ -149,7 +154,7 @@ def diagnose(
     with ExitStack() as stack:
         shared = Path.cwd() if isinstance(spec, Mapping) and spec.get("slurm") else None
         functions = stack.enter_context(tempfile.TemporaryDirectory(prefix=".amptune-", dir=shared))
-        loaded, document = _load(spec, Path(functions), minutes)
+        loaded, document = _load(spec, Path(functions), minutes, steps)
         scratch = stack.enter_context(scratch_folder(loaded))
         supervisor = stack.enter_context(supervising(loaded, 1, launcher))
         narrator = stack.enter_context(Narrator(progress or Progress()))
@@ -166,9 +171,13 @@ def _is_command(spec: Source) -> bool:
     return not isinstance(spec, str | os.PathLike | Mapping)
 
 
-def _load(spec: Source, functions: Path, minutes: float | None, thorough: bool = False) -> tuple[Spec, Document]:
+def _load(
+    spec: Source, functions: Path, minutes: float | None, steps: int | None, thorough: bool = False
+) -> tuple[Spec, Document]:
     if minutes is not None and not 0 < minutes < math.inf:
         raise AmptuneError(f"minutes must be a number above 0, not {minutes}")
+    if steps is not None and not (isinstance(steps, int) and steps > 0):
+        raise AmptuneError(f"steps must be a whole number above 0, not {steps}")
     if isinstance(spec, str | os.PathLike):
         loaded, document = load_spec(Path(spec))
     elif isinstance(spec, Mapping):
@@ -177,7 +186,11 @@ def _load(spec: Source, functions: Path, minutes: float | None, thorough: bool =
         loaded, document = spec_of_command(list(map(os.fspath, spec)))
     else:
         raise AmptuneError(f"a spec is a path, a dict, or a command as a list of words, not a {type(spec).__name__}")
-    changes = {"minutes": minutes or loaded.budget.minutes, "thorough": thorough or loaded.budget.thorough}
+    changes = {
+        "minutes": minutes or loaded.budget.minutes,
+        "steps": steps or loaded.budget.steps,
+        "thorough": thorough or loaded.budget.thorough,
+    }
     return loaded.model_copy(update={"budget": loaded.budget.model_copy(update=changes)}), document
 
 
@@ -241,8 +254,9 @@ def _run_trials(
     earlier = resume.earlier_manifest(folder, spec)
     # Optuna takes a second to import, which the worker meanwhile spends on torch.
     from amptune.commands.result_files import publish
+    from amptune.tuning.clock.forecast import in_words
     from amptune.tuning.result.conclude import conclude
-    from amptune.tuning.result.first_look import conclude_look, conclude_replay
+    from amptune.tuning.result.first_look import conclude_look, conclude_replay, conclude_short_of_time
     from amptune.tuning.result.patches import Patcher
     from amptune.tuning.result.region_cost import with_region_cost
     from amptune.tuning.runner import Runner
@@ -265,6 +279,10 @@ def _run_trials(
         return conclude_look(runner, _look(runner), time.monotonic() - began)
     stages = Search(runner, judge_only)
 
+    if needed := stages.seconds_beyond_the_limit():
+        progress.say(f"budget.minutes is too short to confirm a config, which needs about {in_words(needed)} more")
+        result = conclude_short_of_time(runner, _look(runner), needed, judge_only, time.monotonic() - began)
+        return result if own is None else publish(runner, result, own)
     resumed = folder.result() if earlier else None
     patcher = Patcher(stages, resumed)
 

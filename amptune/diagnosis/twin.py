@@ -125,6 +125,11 @@ class Twins:
             self._noise[step] = _well_apart(worst) if all(again.ok for again in runs) else None
         return self._noise[step]
 
+    def note_agreement(self, step: Step, again: StepResult) -> None:
+        """Another run in fp32, made for another reason, shows just as well that the step repeats."""
+        if again.ok and not _well_apart(gaps.between(step, again, self.of(step))):
+            self._noise.setdefault(step, {})
+
     def repeats(self, step: Step) -> bool:
         """Whether its twins agree, but for the last bits of a GPU's sums and what the step makes of those."""
         if step not in self._repeats:

@@ -90,9 +90,9 @@ class HalfArithmetic(OperatorMode):
         uniform = len(dtypes) == 1 and len(tensors) == len(args) and not kwargs and torch.complex32 not in dtypes
         if uniform and plan.name in _STOCK_WHEN_UNIFORM:
             return func(*args)
+        refusals.check(plan.name, plan.refused, tensors, dtypes)
         if uniform and plan.name in PRODUCTS and not plan.written:
             return func(*map(operand_in_fp32, args, range(len(args)))).to(args[0].dtype)
-        refusals.check(plan.name, plan.refused, tensors, dtypes)
         if len(dtypes) > 1 and (plan.pointwise or plan.name.startswith("_foreach")):
             refusals.check_mixing(func, args, kwargs)
         return _compute_wide(func, plan, args, kwargs, _result_dtype(plan, tensors, args, kwargs))

@@ -41,14 +41,14 @@ class PlayedFsdp:
                 _patches.add(torch.Tensor, name, lambda tensor, **options: tensor)
         for root in roots:
             self._place(root)
-            root.__class__ = _sharded_class(type(root))
+            root.__class__ = _sharded_class(root.__class__)  # type: ignore[arg-type]
         return module
 
     def _play_wrapper(self, wrapper_class: Any) -> None:
         signature = inspect.signature(wrapper_class.__init__)
 
         def build(stock: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
-            self._wrap(wrapper, **signature.bind(wrapper, *args, **kwargs).arguments | {"self": None})
+            self._wrap(wrapper, **signature.bind(wrapper, *args, **kwargs).arguments)
 
         def clip(wrapper: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
             return nn.utils.clip_grad_norm_(wrapper.parameters(), max_norm, norm_type)

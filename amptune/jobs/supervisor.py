@@ -54,6 +54,8 @@ class Supervisor:
         """For as often as it asks to be run again."""
         reply = Reply(again=job)
         while reply.again is not None:
+            if reply.modules and hasattr(self.launcher, "preload"):  # only one with a warm server can
+                self.launcher.preload(reply.modules)
             reply = self._run_with_care(reply.again, folder, on_poll)
         return reply
 

@@ -8,9 +8,26 @@ MAX_AHEAD = 64  # batches that a trainer or a prefetcher may hold before it uses
 
 def as_indices(asked: Any) -> tuple[int, ...]:
     try:
-        return tuple(map(operator.index, asked))
+        return tuple(map(_index_in, asked))
     except TypeError:  # a stream, a loader that makes no batches, or keys that are no numbers
         return ()
+
+
+def with_index(key: Any, index: int) -> Any:
+    """A key like this one, for another sample."""
+    if not isinstance(key, tuple):
+        return index
+    return tuple(index if _is_index(part) else part for part in key)
+
+
+def _index_in(key: Any) -> int:
+    """A batch sampler may send switches along with each index, as YOLOX's does for its mosaics."""
+    numbers = [part for part in key if _is_index(part)] if isinstance(key, tuple) else [key]
+    return operator.index(numbers[0] if len(numbers) == 1 else None)  # type: ignore[arg-type]
+
+
+def _is_index(part: Any) -> bool:
+    return hasattr(part, "__index__") and not isinstance(part, bool)
 
 
 def file_name(dataset: Any, index: int) -> str | None:

@@ -35,6 +35,7 @@ class Script(Record):
     first_share: float = 1.0  # of the peak, at the first step
     warmup_steps: int = 0
     indexable: bool = False  # other samples can be put into its steps
+    prefetches: bool = False  # a step loads the next one's batch
     trainer: str | None = None  # that it trains through, if amptune knows it
     engine: str | None = None  # "FSDP" or "DeepSpeed"
     batch_per_gpu: int = 0

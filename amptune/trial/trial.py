@@ -24,7 +24,7 @@ from amptune.training.events import Course, KnownFault
 from amptune.training.script.training import ScriptTraining
 from amptune.training.training import Training
 from amptune.trial import explain
-from amptune.trial.checks import drift, footprint, growth, own_loop
+from amptune.trial.checks import drift, footprint, growth, own_loop, settled
 from amptune.trial.checks.unmoved import Unmoved
 from amptune.trial.checks.updates import Updates
 from amptune.trial.explain import Ending
@@ -96,6 +96,7 @@ class Trial:
         self.probes.measured.pop("ranges", None)
         self.probes.evidence = Evidence()
         self.probes.forget_steps()
+        self._length, self._may_end_early = plan.steps, True
         return self.run()
 
     def _run(self) -> Ending | None:
@@ -103,7 +104,8 @@ class Trial:
             return self._walk_epochs() or self._train()
         while self.restarts <= MAX_RESTARTS:
             before = self.probes.cure.regions
-            for stage in (self._lead_in, self._measure, self._first_look, self._train, self._probe_trained):
+            stages = (self._lead_in, self._measure, self._first_look, self._train, self._probe_trained)
+            for stage in (*stages, self._train_on_if_in_doubt):
                 if ending := stage():
                     return ending
                 if self.probes.cure.regions != before:
@@ -142,11 +144,13 @@ class Trial:
         self.watch.before_update = self._before_update
         self._early: list[Snapshot] = []  # the weights a few steps in
         self._steps = self._suspects = 0
+        self._length = plan.steps  # unless it is seen to have settled
+        self._may_end_early = plan.begins_as is not None and plan.probe
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        self._unmoved.note(optimizer, self.watch.number, self.plan.steps)
+        self._unmoved.note(optimizer, self.watch.number, self._length)
         if self.plan.probe and self.training.rank is None:
-            self._updates.note(optimizer, self.watch.number, self.plan.steps)
+            self._updates.note(optimizer, self.watch.number, self._length)
 
     # The stages.
 
@@ -213,10 +217,11 @@ class Trial:
             if isinstance(fixed, Ending):
                 return fixed
             watch.fixed = fixed
-        while not watch.over and watch.number < self.plan.steps:
+        while not watch.over and watch.number < self._length:
             ending = self._advance()
             if ending or self.probes.cure.regions != before:
                 return ending
+            self._end_if_settled()
         if bad := watch.bad_state():
             return self._explain(bad)
         if not watch.made and (watch.skipped or training.owns_loop):
@@ -224,7 +229,7 @@ class Trial:
                 f"no weight changed: the scaler skipped {len(watch.skipped)} updates, and any other had a rate of 0"
             )
             return explain.no_evidence(message, "let it train for longer" if watch.over else "raise budget.steps")
-        if watch.number < self.plan.steps and training.later is None:
+        if watch.number < self._length and training.later is None:
             training.untested["length"] = f"more than {watch.number} steps: the script then ends"
         if watch.course.timed:
             self.probes.measured.update(watch.pace.speed(training.settings.batch_size * training.batches_a_step))
@@ -233,13 +238,34 @@ class Trial:
         with footprint.parked(training.optimizers):
             return self._note_losses(watch.fixed) or self._unmoved.ending()
 
+    def _end_if_settled(self) -> None:
+        """Asked after each half of a trial's length beyond the first trial. The last step is still to come."""
+        first, number = self.plan.begins_as or 0, self.watch.number + 1
+        stretch = first // 2
+        is_due = stretch >= growth.SHORTEST_STRETCH and first < number < self._length and not (number - first) % stretch
+        if self._may_end_early and is_due and self.training.rank is None:
+            with self.training.checking("whether the training had settled"), footprint.parked(self.training.optimizers):
+                if settled.has_settled(self.probes, self.watch, stretch):
+                    self._length = number
+
+    def _train_on_if_in_doubt(self) -> Ending | None:
+        """What the probes have seen at an early end may need the whole length after all."""
+        probes = self.probes
+        in_doubt = probes.measured.get("suspect") or probes.warnings.get("drift") or self.watch.number > self._length
+        if self._length == self.plan.steps or not in_doubt:
+            return None
+        self._length, self._may_end_early, before = self.plan.steps, False, probes.cure.regions
+        probes.forget_steps()
+        ending = self._train()
+        return ending if ending or probes.cure.regions != before else self._probe_trained()
+
     def _probe_trained(self) -> Ending | None:
         """Look for trouble again in the trained weights."""
         training, probes, before = self.training, self.probes, self.probes.cure.regions
         if not (self.plan.probe and self.plan.steps):
             return None
         trained = replace(training.snapshot(), random=probes.start.random)  # the same dropout, for the trend
-        steps = probes.steps(trained, self.plan.steps)
+        steps = probes.steps(trained, self._length)
         # A longer trial that goes on from this one ends with all of them.
         compared_now = steps[:BRIEF_PROBES] if self.can_go_on and not before else steps
         self.reporter.doing(f"comparing {len(compared_now)} batches with fp32, at the trained weights")
@@ -255,7 +281,7 @@ class Trial:
         if ending or probes.cure.regions != before:
             return ending
         if training.mode.half == "float16":
-            ending = growth.check_headroom(probes, self.watch, compared_now, compared, swept)
+            ending = growth.check_headroom(probes, self.watch, compared_now, compared, swept, self._length)
             self.can_go_on = self.can_go_on and self.watch.number == self._steps
         if ending or probes.cure.regions != before:
             return ending
@@ -316,7 +342,9 @@ class Trial:
             return None
         if bad.fatal and (ending := probes.updates(self._updates.take())):  # one may have spoilt the weights
             return ending
-        if bad.fatal and (ending := own_loop.scaling_mistake(probes, bad.error)):  # it may be what drove the run off
+        # It may be what drove the run off, though not in the first forward pass.
+        is_first_loss = bad.symptom.kind == "loss" and not (self.watch.made or self.watch.skipped)
+        if bad.fatal and not is_first_loss and (ending := own_loop.scaling_mistake(probes, bad.error)):
             return ending
         if not bad.steps:  # a script may have raised in its evaluation
             return probes.evaluation(probes.steps(training.snapshot())) if bad.error else None

@@ -71,6 +71,7 @@ class Watch:
         self.fatal: BadStep | None = None
         self.peak_lr = 0.0
         self.has_several_terms = False
+        self.gradient_norms: list[float] = []  # of each step
         self.pace = Pace(training.loader_workers if course.timed else 0)
         self.skipped: list[int] = []  # updates, by their place among all that were due
         self.made = 0  # updates, at a rate above 0
@@ -219,6 +220,7 @@ class Watch:
 
     def _log(self, step: _Step) -> None:
         means = {name: sum(batch.get(name, 0.0) for batch in step.losses) / len(step.losses) for name in step.losses[0]}
+        self.gradient_norms.append(step.gradient_norm)
         self.has_several_terms |= len(means) > 1
         entry = StepLog(
             step=self.number,

@@ -42,7 +42,9 @@ def confirm(runner: Runner, candidate: TrialRecord, try_twice_the_rate: bool) ->
     wanted: list[Callable[[Settings], Plan]] = [] if candidate.probed else [plans.allowlist]
     # A repair was picked for passing on the first seed, so that seed proves little.
     wanted += [plans.afresh] if repaired else [plans.longer, plans.second_look]
-    if settings != space.base:
+    # Where only regions are new, the fresh process that tests their patch is the third run.
+    patch_confirms = runner.spec.budget.patch and settings.but(fp32=space.base.fp32) == space.base
+    if settings != space.base and not patch_confirms:
         wanted.append(plans.third_seed)
     runner.expect([plan(settings) for plan in wanted])
     if repaired:

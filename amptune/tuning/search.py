@@ -71,6 +71,12 @@ class Search:
             self.ran_out = "minutes"
         self.runner.finish()
 
+    def seconds_beyond_the_limit(self) -> float:
+        """What a confirmed config would take, if `budget.minutes` cannot hold that. Otherwise 0."""
+        if not self.space.precisions:
+            return 0.0
+        return trial_length.seconds_beyond_the_limit(self.runner, self.start.but(precision=self.space.precisions[0]))
+
     # What there is to choose from.
 
     def records(self, wanted: Callable[[Plan], object]) -> list[TrialRecord]:

@@ -117,7 +117,7 @@ def of_a_script(name, folder):
     spec = spec_of_command(["python", "train.py"])[0]
     context = JobContext(folder / "job", sandbox=Sandbox(spec, folder / "job"), backend=Backend.detect())
     if not os.fork():
-        (folder / "job/script.json").write_text(find_loop(spec, context).model_dump_json())
+        (folder / "job/script.json").write_text(find_loop(spec, context)[0].model_dump_json())
         os._exit(0)
     os.wait()
     script = Script.model_validate_json((folder / "job/script.json").read_text()).model_copy(update={"indexable": True})

@@ -1,9 +1,12 @@
 """One fault, the overflow in `Areas`, in scripts of every style. Without it each is left alone."""
 
+import textwrap
+
 import pytest
 
+import amptune
 from amptune.formats.allowlist import LOOP
-from tests.training.scripts import BUILD, HEAD, PLAIN_STEP, STEP, blamed, usual
+from tests.training.scripts import BUILD, HEAD, PLAIN_STEP, STEP, blamed, faults, usual, write
 
 pytestmark = pytest.mark.scripts
 
@@ -219,3 +222,38 @@ def test_the_idioms_of_cuda_work_without_it(diagnose_script):
     """
     optimizer = "torch.optim.AdamW(model.parameters(), 3e-3, fused=True)"
     assert diagnose_script(usual(before=before, optimizer=optimizer), steps=3).status == "stable"
+
+
+FETCHED_AHEAD = """
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4096
+
+    def __getitem__(self, key):
+        mosaic, index = key
+        return X[index % 256] * (1e6 if index == 3000 else 1), Y[index % 256]
+
+class Batches:
+    def __iter__(self):
+        return ([(True, index) for index in range(start, start + 16)] for start in range(0, 4096, 16))
+
+class Prefetcher:
+    def __init__(self):
+        self.loader = iter(DataLoader(Samples(), batch_sampler=Batches()))
+        self.ahead = next(self.loader)
+
+    def next(self):
+        batch, self.ahead = self.ahead, next(self.loader)
+        return batch
+
+batches = Prefetcher()
+for step in range(200):
+    x, y = batches.next()
+"""
+
+
+def test_a_rare_sample_is_met_behind_a_prefetcher_and_a_batch_sampler(tmp_path, launcher):
+    source = HEAD + BUILD.format(part="", optimizer="torch.optim.Adam(model.parameters(), 3e-3)") + FETCHED_AHEAD
+    result = amptune.diagnose(write(tmp_path, source + textwrap.indent(STEP, "    ")), quick=True, launcher=launcher)
+    assert result.status == "unstable" and faults(result)[0].kind == "overflow"
+    assert not any("hard samples" in note for note in result.untested)

@@ -192,7 +192,7 @@ class LiveModel(ABC):
         try:
             self.use_regions(in_force if added is None else added)
             self.zero_grad()
-            values = None if snapshot is None else snapshot.weights
+            values, noise = (None, None) if snapshot is None else (snapshot.weights, snapshot.noise)
             for _, _, grad in now:
                 if lean and grad is not None:
                     grad.data = grad.data.cpu()
@@ -200,7 +200,7 @@ class LiveModel(ABC):
                 self.attributes.restore(snapshot.attributes)
                 snapshot.random.restore()
                 self.generators.restore(snapshot.generators)
-            with self.weights.put_in(values, snapshot and snapshot.noise, writes, in_place=lean):
+            with self.weights.put_in(values, noise, writes, in_place=lean):
                 if self._widens(mode):
                     self._widen()
                 yield

@@ -52,8 +52,11 @@ class LocalLauncher:
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
-    def adapt(self, machine: Machine, modules: Sequence[str]) -> Machine:
+    def preload(self, modules: Sequence[str]) -> None:
         self.send({"preload": list(modules)})
+
+    def adapt(self, machine: Machine, modules: Sequence[str]) -> Machine:
+        self.preload(modules)
         if machine.backend != "cuda":
             self._gpus = None
             return machine

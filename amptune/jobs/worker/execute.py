@@ -24,7 +24,7 @@ from amptune.integrations.takeover import Taken
 from amptune.jobs.job import CANNOT_WRITE, JOB, RENDEZVOUS, Job, Reply, beat_file, log_file, reply_file
 from amptune.jobs.worker import cards, failures, on_engine
 from amptune.jobs.worker.file_access_log import FileAccessLog
-from amptune.jobs.worker.inspection import inspect_workload
+from amptune.jobs.worker.inspection import imported, inspect_workload
 from amptune.jobs.worker.speed import time_passes
 from amptune.jobs.worker.take_over import recognise, take_over
 from amptune.jobs.worker.trial import run_trial
@@ -193,12 +193,12 @@ def _dispatch(job: Job, context: JobContext) -> Reply:
 
 def _look_for_the_loop(job: Job, context: JobContext) -> Reply:
     try:
-        script = find_loop(job.spec, context, job.widen)
+        script, session = find_loop(job.spec, context, job.widen)
     except Exception as error:
         if kernel := half_kernels.find(error, whole_modules=False) or half_kernels.find(error, whole_modules=True):
             return Reply(again=job.needing(half_kernels=(*job.needs.half_kernels, kernel)).but(widen=True))
         raise
-    return Reply(again=job.but(script=script) if script else job.but(widen=True))
+    return Reply(again=job.but(script=script) if script else job.but(widen=True), modules=tuple(imported(session)[1]))
 
 
 def _carry_out(job: Job, workload: Workload, context: JobContext) -> Reply:

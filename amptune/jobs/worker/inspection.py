@@ -25,6 +25,7 @@ from amptune.study.facts import Facts
 from amptune.study.records import Machine
 from amptune.training import whose_fault
 from amptune.training.events import Course
+from amptune.training.script.session import Session
 from amptune.training.script.training import ScriptTraining
 from amptune.training.training import Training
 from amptune.training.workload import FirstSteps, JobContext, Workload
@@ -67,10 +68,7 @@ def inspect_workload(workload: Workload, job: Job, context: JobContext) -> Reply
     for kernel in job.needs.half_kernels:
         untested.append(f"the digits that {kernel.path} loses: it refuses fp32, so the twins run it in {kernel.dtype}")
     chosen = None if context.backend.emulated else cards.chosen(job.needs.cards)
-    sources, installed = _imported()
-    if isinstance(training, ScriptTraining):
-        early = set(training.session.early_imports.modules())
-        installed = [name for name in installed if name in early]
+    sources, installed = imported(training.session if isinstance(training, ScriptTraining) else None)
     facts = Facts(
         machine=machine_of(workload.versions(), context.backend, chosen),
         needs=job.needing(cards=chosen).needs,
@@ -99,13 +97,15 @@ def inspect_workload(workload: Workload, job: Job, context: JobContext) -> Reply
 
 def _first_steps(workload: Workload, training: Training, job: Job) -> FirstSteps:
     watch = Watch(training, Course(LEAD_IN))
-    bad = watch.lead_in(LEAD_IN)
+    # Some terms come and go with the data, which matters only where they are named.
+    every_term = bool(job.spec.base.loss_weights or job.spec.space.loss_weights or not job.scan)
+    bad = watch.lead_in(0)
+    if isinstance(training, ScriptTraining) and (every_term or not training.has_steady_steps()):
+        bad = watch.lead_in(LEAD_IN)
     if bad is not None and bad.error is not None:
         if not watch.number or (is_out_of_memory(bad.error) and not job.on_host):
             raise bad.error
     training.prepare_replays([step.batch for step in bad.steps] if bad else ())
-    # Some terms come and go with the data, which matters only where they are named.
-    every_term = bool(job.spec.base.loss_weights or job.spec.space.loss_weights or not job.scan)
     first = workload.first_steps(training, job.spec, every_term)
     first.step_seconds = min((seconds for seconds, _ in watch.pace.steps), default=first.step_seconds)
     return first
@@ -124,8 +124,8 @@ def _try_another_way(error: Exception, job: Job) -> Reply:
     return Reply(error=job.fp32_error)  # it fails either way, so its half types are not the cause
 
 
-def _imported() -> tuple[dict[str, str], list[str]]:
-    """Digests of the user's own modules, and the names of the installed ones."""
+def imported(script: Session | None) -> tuple[dict[str, str], list[str]]:
+    """Digests of the user's own modules, and the names of the installed ones that a warm server may import."""
     own, installed = {}, []
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -135,7 +135,8 @@ def _imported() -> tuple[dict[str, str], list[str]]:
             installed.append(name)
         elif is_users(file) and Path(file).is_file():
             own[short_path(file)] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
-    return own, installed
+    early = set(script.early_imports.modules() if script else installed)
+    return own, [name for name in installed if name in early]
 
 
 def machine_of(libraries: dict[str, str], backend: Backend, chosen: str | None) -> Machine:

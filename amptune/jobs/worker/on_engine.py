@@ -112,7 +112,11 @@ def look(job: Job, context: JobContext) -> Reply:
     precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(half, "fp32")  # type: ignore[arg-type]
     if half is not None and not run.precision.asked_for:
         precision = f"master-{precision}"
-    layout = {"batch_size": max(run.batch, 1) * job.ranks, "gpus": job.ranks, "fp32": job.spec.base.fp32}
+    layout: dict[str, Any] = {
+        "batch_size": max(run.batch, 1) * job.ranks,
+        "gpus": job.ranks,
+        "fp32": job.spec.base.fp32,
+    }
     base = Settings(precision=precision, lr=run.built_rate() or run.peak_lr, **layout)
     machine = machine_of({}, context.backend, None)
     facts = Facts(machine=machine, base=base, terms=(), dataset_size=0, samples_scanned=0)

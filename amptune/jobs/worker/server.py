@@ -14,7 +14,6 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -80,9 +79,11 @@ def _handle(request: dict[str, Any], children: dict[int, int], reports: int) -> 
         _become_worker(request)
 
 
-def _preload(modules: Iterable[str]) -> None:
+def _preload(modules: list[str]) -> None:
     if has_gpu():
         return  # a library that asks for CUDA as it is imported would break every later fork
+    if all(name in sys.modules for name in modules):
+        return
     for name in modules:
         try:
             importlib.import_module(name)

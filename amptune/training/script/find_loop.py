@@ -68,15 +68,15 @@ def base_values(spec: Spec) -> dict[str, Any]:
     return values
 
 
-def find_loop(spec: Spec, context: JobContext, widen: bool = False) -> Script | None:
-    """None if the first step fails, and its own half types may be the cause. Then try again with `widen`."""
+def find_loop(spec: Spec, context: JobContext, widen: bool = False) -> tuple[Script | None, Session]:
+    """No script if the first step fails, and its own half types may be the cause. Then try again with `widen`."""
     session = start_session(spec, context, Overrides(FP32, "fp32"), base_values(spec), None, spec.seed)
     finder = _LoopFinder(session, widen)
     error = finder.follow()
     if error is None:
-        return finder.script()
+        return finder.script(), session
     if not widen and (finder.may_be_half or is_out_of_memory(error)):
-        return None
+        return None, session
     raise error
 
 

@@ -30,7 +30,12 @@ def read(training: ScriptTraining, spec: Spec) -> FirstSteps:
         raise RuntimeError(own.error.removeprefix("RuntimeError: "))
     training.use_loader_of(training.usual[0])
     if not _takes_other_samples(training, own.terms, spec.seed):
-        training.data = None
+        # A prefetcher holds them back for the next step.
+        training.script = script.model_copy(update={"prefetches": True})
+        if script.iterations == 1 and _takes_other_samples(training, own.terms, spec.seed):
+            script = training.script
+        else:
+            training.script, training.data = script, None
 
     optimizers = list(follower.built_rates)
     seen = training.first_rates or [[rates_of(optimizer) for optimizer in optimizers]]
@@ -97,7 +102,7 @@ def _takes_other_samples(training: ScriptTraining, own_terms: dict[str, float], 
             raise
         except Exception:  # a sample that does not load, or samples that only its own sampler can batch
             continue
-        if other.error is None and other.terms != own_terms:  # a prefetcher would hold it back for the next step
+        if other.error is None and other.terms != own_terms:
             return True
     return False
 

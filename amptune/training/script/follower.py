@@ -147,12 +147,19 @@ class Follower(Attachment):
             stack.callback(self.precision.release)
             stack.callback(replay.at_end)
             self.losses.forget()
-            body, numbers, turns = self._bodies[snapshot.place], snapshot.numbers, replay.turns()
-            if numbers and len(snapshot.turns) == 1:  # with more, the counter tells them apart
-                turns = (body.with_numbers(turn, numbers) for turn in turns)
-            snapshot.globals_.update(_where_known(numbers, snapshot.globals_))
-            with suppress(StopReplay):
-                body.run(snapshot.globals_, {**snapshot.variables, **_where_known(numbers, snapshot.variables)}, turns)
+            if replay.priming:
+                self._run_body(replay)
+                replay.primed()
+            self._run_body(replay)
+
+    def _run_body(self, replay: Pass) -> None:
+        snapshot = replay.snapshot
+        body, numbers, turns = self._bodies[snapshot.place], snapshot.numbers, replay.turns()
+        if numbers and len(snapshot.turns) == 1:  # with more, the counter tells them apart
+            turns = (body.with_numbers(turn, numbers) for turn in turns)
+        snapshot.globals_.update(_where_known(numbers, snapshot.globals_))
+        with suppress(StopReplay):
+            body.run(snapshot.globals_, {**snapshot.variables, **_where_known(numbers, snapshot.variables)}, turns)
 
     def compile_again(self) -> None:
         """After the source of the loop has been edited."""
@@ -161,6 +168,8 @@ class Follower(Attachment):
     def calling(self, module: nn.Module, args: Any, kwargs: dict[str, Any], training: bool) -> None:
         self.heartbeat()
         if self.replay is not None:
+            if self.replay.priming:
+                raise StopReplay
             return
         if self.snapshot is not None and self._in_iteration:
             self.snapshot.calls += 1

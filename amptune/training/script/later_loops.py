@@ -64,7 +64,9 @@ class LaterLoops:
 
     def _as_script(self, **own: object) -> Script:
         """It trains at the script's own rates, and on its own batches."""
-        return self.script.model_copy(update={"warmup_steps": 0, "peaks": (), "indexable": False, **own})
+        return self.script.model_copy(
+            update={"warmup_steps": 0, "peaks": (), "indexable": False, "prefetches": False, **own}
+        )
 
 
 def _weights_of(optimizer: Optimizer) -> set[int]:

@@ -106,6 +106,8 @@ class ScriptLoop:
 
     def _iteration_began(self, snapshot: LoopSnapshot) -> Began | None:
         number = self.course.step
+        if self.script.prefetches and self.follower.loaders.recent:
+            snapshot.prefetched = self.follower.loaders.recent[-1].indices
         Training.latest = snapshot.identify(number)
         if finding := self._casts.finding(number):
             raise KnownFault("diverged", finding)

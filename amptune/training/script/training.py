@@ -137,6 +137,13 @@ class ScriptTraining(Training):
     def needs_more_steps(self, hurry: bool) -> bool:
         return len(self.first_steps) < (2 if hurry else KEPT_STEPS)
 
+    def has_steady_steps(self) -> bool:
+        """Whether its first two were alike, with a rate that does not rise. More would then show nothing new."""
+        if len(self.first_steps) < 2 or self.first_steps[0].calls != self.first_steps[1].calls:
+            return False
+        first, second = ([rate for rates in step for rate in rates] for step in self.first_rates[:2])
+        return len(first) == len(second) and all(0 < then <= now for now, then in zip(first, second))
+
     def prepare_replays(self, suspects: Sequence[BatchId] = ()) -> bool:
         """Choose steps that only train, and not one that also validates or builds caches."""
         failing = [batch_id.snapshot for batch_id in suspects if isinstance(batch_id, SnapshotId) and batch_id.snapshot]
@@ -249,7 +256,9 @@ class ScriptTraining(Training):
         return how.loss_scale if replay.still_scaled else 1.0
 
     def new_pass(self, batch: Loaded, scale: float = 1.0, until: Until = "gradients") -> Pass:
-        return Pass(batch.snapshot, list(batch.batches), scale, self.script.optimizers, until, self.sites.here)
+        replay = Pass(batch.snapshot, list(batch.batches), scale, self.script.optimizers, until, self.sites.here)
+        replay.priming = self.script.prefetches and bool(batch.batches)
+        return replay
 
     def run(self, replay: Pass, mode: Mode) -> Pass:
         self.count_pass(mode)

@@ -23,7 +23,7 @@ Comparisons = Sequence[Comparison]
 
 
 def check_headroom(
-    probes: Probes, watch: Watch, steps: Sequence[BatchStep], trained: Comparisons, others: Comparisons
+    probes: Probes, watch: Watch, steps: Sequence[BatchStep], trained: Comparisons, others: Comparisons, length: int
 ) -> Ending | None:
     """Adds a region or a warning. `trained` are the comparisons of `steps`, and `others` those of further batches."""
     plan, optimizers = probes.plan, probes.training.optimizers
@@ -36,11 +36,11 @@ def check_headroom(
             if ending := probes.probe(probes.steps(probes.start), silent=False):
                 return ending
         first = probes.compared
-    trend = _trend(first, trained, others, plan.steps)
+    trend = _trend(first, trained, others, length)
     probes.measured["headroom"] = trend.table()
     if sites := trend.climbing():
         probes.reporter.doing("training on, to see whether values that have grown level off")
-        stretch = max(plan.steps, SHORTEST_STRETCH)
+        stretch = max(length, SHORTEST_STRETCH)
         with temporarily(watch, log=lambda entry: None):
             plateau = _plateau(probes, watch, steps, sites, stretch)
         if plateau is not None:

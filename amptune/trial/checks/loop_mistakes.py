@@ -34,7 +34,10 @@ def scaling_mistake(training: ScriptTraining, step: BatchStep, twins: Twins) -> 
         for what, gap in apart.items()
         if not what.term and gap > (gaps.GRADIENT_LIMIT if what.parameter else SAME)
     }
-    if not off or twins.noise(step) != {}:
+    if not off:
+        twins.note_agreement(step, scaled)
+        return None
+    if twins.noise(step) != {}:
         return None
     worst = Quantity() if Quantity() in off else max(off, key=lambda what: off[what])
     effect = f"so at a loss scale of {INITIAL_SCALE:g} {gaps.describe(worst, off[worst], scaled, plain)}"

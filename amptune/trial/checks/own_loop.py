@@ -19,12 +19,15 @@ def can_be_judged(probes: Probes) -> Ending | None:
         where = "does it switch autocast off?" if training.backend.emulated else "does it put its model on the GPU?"
         return explain.no_evidence(f"no operator of the script ran in {training.mode.name}: {where}")
     steps = probes.steps(probes.start)[:ORDINARY_PROBES]
-    if probes.twins.of(steps[0]).ok and not probes.twins.repeats(steps[0]):
-        return Ending("untested", does_not_repeat(steps[0]))
+    mistake = scaling_mistake(probes)  # first, since its replays may show that the steps repeat
+    twins = probes.twins
+    checked = steps[: 2 if training.follower.own_scaler and not training.has_masters else 1]
+    if odd := next((step for step in checked if twins.of(step).ok and not twins.repeats(step)), None):
+        return Ending("untested", does_not_repeat(odd))
     if training.mode.unscaled and probes.plan.probe:
         if finding := loop_mistakes.missing_scaler(training, steps, probes.twins):
             return Ending("diverged", finding)
-    return scaling_mistake(probes)
+    return mistake
 
 
 def scaling_mistake(probes: Probes, error: BaseException | None = None) -> Ending | None:

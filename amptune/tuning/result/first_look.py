@@ -1,6 +1,7 @@
 """The results that rest on one trial without training: a first look, and the replay of a saved step."""
 
 from amptune.study.records import Finding, Result, Status, TrialRecord
+from amptune.tuning.clock.forecast import in_words
 from amptune.tuning.result.conclude import UNDECIDED, as_it_is
 from amptune.tuning.result.untested import about_backend
 from amptune.tuning.runner import Runner
@@ -66,3 +67,16 @@ def conclude_look(runner: Runner, record: TrialRecord | None, seconds: float) ->
     return _about_base(runner, status, summary, findings, notes, share, seconds).model_copy(
         update={"evidence": evidence}
     )
+
+
+def conclude_short_of_time(
+    runner: Runner, record: TrialRecord | None, needed: float, judge_only: bool, seconds: float
+) -> Result:
+    """For a `search` or a `diagnose` that had time for a first look alone. `needed` is what the rest would take."""
+    look = conclude_look(runner, record, seconds)
+    if look.status == "inconclusive" or (judge_only and look.status == "unstable"):
+        return look.model_copy(update={"config": look.config if judge_only else None})
+    seen = look.summary if look.status == "unstable" else "a first look found nothing"
+    summary = f"{seen}. To confirm a config, raise budget.minutes by about {in_words(needed)} and run again"
+    config = look.config if judge_only else None
+    return look.model_copy(update={"status": "inconclusive", "summary": summary, "config": config})

@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from amptune.runtime.mappings import map_contents
 from amptune.runtime.monkeypatch import MonkeyPatches
 from amptune.runtime.nested import map_tensors, tensors_of
-from amptune.runtime.samples import MAX_AHEAD, as_indices
+from amptune.runtime.samples import MAX_AHEAD, as_indices, with_index
 from amptune.runtime.state import seeded
 
 MAX_EPOCH = 200_000  # batches; a longer sampler is taken to be endless
@@ -114,17 +114,18 @@ class Pool:
     """A loader's dataset, in which each sample that its sampler never draws is replaced by one that it does."""
 
     def __init__(self, loader: data.DataLoader) -> None:
-        self.dataset, self._drawn = loader.dataset, None
+        self.dataset, self._drawn, self._key = loader.dataset, None, None
         batches: Any = loader.batch_sampler
         if type(batches) is not data.BatchSampler or not isinstance(batches.sampler, _TAKE_EVERY_SAMPLE):
             self._drawn = {index for batch in epoch_of(loader, 0) for index in batch}
             self._order = sorted(self._drawn)
+            self._key = next((key for batch in _keys_of(loader, 0, most=1) for key in batch), None)
 
     def __len__(self) -> int:
         return len(self.dataset)  # type: ignore[arg-type]
 
     def __getitem__(self, index: int) -> Any:
-        return self.dataset[self.true_index(index)]
+        return self.dataset[with_index(self._key, self.true_index(index))]
 
     def true_index(self, index: int) -> int:
         return index if not self._drawn or index in self._drawn else self._order[index % len(self._order)]
@@ -132,6 +133,10 @@ class Pool:
 
 def epoch_of(loader: data.DataLoader, number: int) -> list[tuple[int, ...]]:
     """This rank's batches for one epoch, without loading a sample or moving the script's own sampler on."""
+    return list(map(as_indices, _keys_of(loader, number, MAX_EPOCH)))
+
+
+def _keys_of(loader: data.DataLoader, number: int, most: int) -> list[Any]:
     batches: Any = copy.copy(loader.batch_sampler)
     if hasattr(batches, "sampler"):
         batches.sampler = copy.copy(batches.sampler)
@@ -141,7 +146,7 @@ def epoch_of(loader: data.DataLoader, number: int) -> list[tuple[int, ...]]:
                 level.generator = torch.Generator().manual_seed(number)  # type: ignore[union-attr]
             if hasattr(level, "set_epoch") and hasattr(level, "epoch"):
                 level.epoch = number  # type: ignore[union-attr]
-        return [as_indices(batch) for batch in itertools.islice(batches, MAX_EPOCH)]
+        return list(itertools.islice(batches, most))
 
 
 _WHOLE = object()

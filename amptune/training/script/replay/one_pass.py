@@ -41,6 +41,7 @@ class Pass:
     rates: dict[Optimizer, list[float]] = field(default_factory=dict)
     events: list[tuple[str, Site]] = field(default_factory=list)  # "scaled backward", "backward", "unscale" and "step"
     overflowed: set[Optimizer] = field(default_factory=set)  # as the scaler saw, whatever the script then cleans up
+    priming: bool = False  # it is only to fill the script's prefetcher, and stops at the first model call
     left_out: int = 0  # iterations that ended without a backward pass
     scaler: ScriptScaler = field(init=False)
     _unclipped: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
@@ -57,6 +58,11 @@ class Pass:
     def still_scaled(self) -> bool:
         """Whether it was cut short between a scaled backward pass and the unscaling."""
         return bool(self.events) and self.events[-1][0] == "scaled backward"
+
+    def primed(self) -> None:
+        self.priming = False
+        self._taken.clear()
+        self.snapshot.random.restore()
 
     def turns(self) -> Iterator[Any]:
         for kept in list(self.snapshot.turns):

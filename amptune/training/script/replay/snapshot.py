@@ -39,6 +39,7 @@ class LoopSnapshot:
     function_modes: list[Any] = field(default_factory=compat.function_modes)
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     numbers: dict[str, float] = field(default_factory=dict)  # plain variables as a later step had them
+    prefetched: tuple[int, ...] = ()  # the samples that it trains on, if the step before has loaded them
     backwards: int = 0  # 0 until the step has run to its end
     calls: int = 0  # of models; a step that also validates has more
 
@@ -60,7 +61,8 @@ class LoopSnapshot:
         return [kept for kept in drawn if kept.loader is first and first is not None]
 
     def identify(self, seed: int) -> "SnapshotId":
-        return SnapshotId(tuple(index for kept in self.batches() for index in kept.indices), seed, snapshot=self)
+        drawn = tuple(index for kept in self.batches() for index in kept.indices)
+        return SnapshotId(self.prefetched or drawn, seed, snapshot=self)
 
 
 @dataclass(frozen=True)
