@@ -11,6 +11,7 @@ nav:
       - Your own script: scripts.md
       - transformers and accelerate: transformers.md
       - Lightning: lightning.md
+      - FSDP, DeepSpeed and QLoRA: sharded.md
       - mmengine: mmdet.md
       - detectron2: detectron2.md
       - A Task: pytorch.md

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from amptune.emulation.true_fp32 import Widening
 from amptune.runtime import compat
 from amptune.runtime.half_weights import FSDP_MARK
 from amptune.runtime.nested import map_tensors, tensors_of
@@ -28,8 +30,10 @@ class Unit:
         dtype: torch.dtype | None,
         ignored: Iterable[torch.Tensor] = (),
         output_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
     ) -> None:
         self.dtype, self.output_dtype, self.input_casts = dtype, output_dtype, InputCasts(enabled=False)
+        self.reduce_dtype = reduce_dtype if reduce_dtype in compat.HALF and reduce_dtype != dtype else None
         self._roots, self._ignored = list(roots), set(map(id, ignored))
         inside = dict.fromkeys(module for root in self._roots for module in root.modules())
         self.modules = [module for module in inside if FSDP_MARK not in vars(module)]
@@ -43,7 +47,7 @@ class Unit:
 
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._depth += 1
-        if self._depth == 1 and self.dtype is not None and not (self._swaps and compat.in_backward()):
+        if self._depth == 1 and (self.dtype or self.reduce_dtype) and not (self._swaps and compat.in_backward()):
             self._put_back()
             self._swap(self._cast_weights())
         if module in self._roots and self.input_casts.enabled:
@@ -67,9 +71,16 @@ class Unit:
             for name, weight in module._parameters.items():
                 if weight is not None and weight.is_floating_point() and id(weight) not in self._ignored:
                     if id(weight) not in copies:
-                        copies[id(weight)] = weight.to(self.dtype)
+                        copies[id(weight)] = self._copy_of(weight)
                     swaps.append((module._parameters, name, weight, copies[id(weight)]))
         return swaps
+
+    def _copy_of(self, weight: torch.Tensor) -> torch.Tensor:
+        copy = weight.to(self.dtype or weight.dtype)
+        if self.reduce_dtype is not None and copy.requires_grad and torch.is_grad_enabled():
+            copy = copy.view_as(copy)
+            copy.register_hook(partial(as_reduced, self.reduce_dtype))
+        return copy
 
     def _swap(self, swaps: list[Any]) -> None:
         if self._swaps:
@@ -84,6 +95,11 @@ class Unit:
         for home, name, weight, _ in self._swaps:
             home[name] = weight
         self._swaps = []
+
+
+def as_reduced(dtype: torch.dtype, gradient: torch.Tensor) -> torch.Tensor:
+    """Rounded to the type in which the ranks add it up. A twin's is left as it is."""
+    return gradient if Widening.innermost() else gradient.to(dtype).to(gradient.dtype)
 
 
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:

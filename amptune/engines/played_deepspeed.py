@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from amptune.engines.casts import as_reduced
 from amptune.engines.engine import DEEPSPEED, Engine, LowestScale, Setting, half_of
 from amptune.runtime import compat
 from amptune.runtime.bad_step import total_norm
@@ -78,6 +79,7 @@ class _Update:
     def __init__(self, engine: Any) -> None:
         self.optimizer: Any = engine.optimizer
         self.overflow, self._clip = False, engine.gradient_clipping()
+        self._reduce_dtype = engine.communication_data_type
         self.lowest_scale: LowestScale | None = None
         options: dict[str, Any] = {"enabled": False}
         if engine.fp16_enabled() and engine.dynamic_loss_scale():
@@ -97,7 +99,7 @@ class _Update:
     def step(self) -> None:
         weights = [weight for weight in _weights_of(self.optimizer) if weight.grad is not None]
         for weight in weights:
-            compat.set_gradient(weight, weight.grad.float())
+            compat.set_gradient(weight, as_reduced(self._reduce_dtype, weight.grad.float()))
         self.scaler.unscale_(self.optimizer)
         self._global_grad_norm = total_norm([weight.grad for weight in weights]).item()
         if self._clip:

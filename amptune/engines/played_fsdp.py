@@ -32,7 +32,9 @@ class PlayedFsdp:
     def _fully_shard(self, stock: Any, /, module: Any, *, mp_policy: Any = None, **options: Any) -> Any:
         roots = [module] if isinstance(module, nn.Module) else list(module)
         policy = mp_policy or fsdp_name("MixedPrecisionPolicy")()
-        unit = Unit(roots, policy.param_dtype, options.get("ignored_params") or (), policy.output_dtype)
+        unit = Unit(
+            roots, policy.param_dtype, options.get("ignored_params") or (), policy.output_dtype, policy.reduce_dtype
+        )
         if policy.cast_forward_inputs:
             self._cast_inputs(unit, "cast_forward_inputs")
         self.engine.used(FSDP, policy.param_dtype)
@@ -84,7 +86,7 @@ class PlayedFsdp:
             if any(tensor.is_meta for tensor in part._parameters.values() if tensor is not None):
                 (options.get("param_init_fn") or self._build_weights)(part)
         self._place(module)
-        unit = Unit([module], policy.param_dtype, weights)
+        unit = Unit([module], policy.param_dtype, weights, reduce_dtype=policy.reduce_dtype)
         if policy.cast_forward_inputs or policy.cast_root_forward_inputs:
             name = "cast_forward_inputs" if policy.cast_forward_inputs else "cast_root_forward_inputs"
             self._cast_inputs(unit, name)

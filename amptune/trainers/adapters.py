@@ -20,6 +20,8 @@ def adapt_trainers(attachment: Attachment) -> None:
 
 def settings_for(trainer: str, precision: str, lr: float, batch_per_gpu: int, allowlist: str | None) -> list[str]:
     """A result in the trainer's own words. `allowlist` is the Python source of its path."""
+    if trainer in ("transformers", "accelerate"):  # which pass their flags on to the engine
+        precision = precision.removeprefix("master-")
     if trainer == "transformers":
         from amptune.trainers import transformers
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import amptune
+from tests.conftest import cli
 from tests.sharded.project import NORM, TORCHRUN, last_epoch, regions, spec, train, watched
 from tests.training.scripts import blamed, faults
 
@@ -69,3 +70,12 @@ def test_a_model_that_does_not_fit_one_process_is_cured_on_its_ranks(tmp_path, l
     source["budget"]["one_process"] = False
     source["workload"]["command"] = f"{TORCHRUN} train.py fully_shard"
     assert amptune.search(source, tmp_path / "study", launcher=launcher).status == "nothing-found"
+
+
+def test_a_real_run_with_tensor_parallelism_is_refused_by_name(tmp_path):
+    (tmp_path / "split.py").write_text(
+        "from torch.distributed.device_mesh import init_device_mesh\n"
+        "init_device_mesh('cpu', (1, 2), mesh_dim_names=('dp', 'tp'))\n"
+    )
+    done = cli("run", "--", "python", "split.py", cwd=tmp_path)
+    assert done.returncode == 1 and "uses tensor parallelism" in done.stderr
