@@ -48,16 +48,14 @@ for epoch in range({epochs}):
         scaler.step(optimizer)
         scaler.update()
 """
-PLAIN = """
-import runpy
+EMULATED = """
 from amptune.emulation import arithmetic, devices, policy
 from amptune.training.script.replay.scalers import emulate_scalers
 
 policy.install()
 devices.pretend_gpus(1, lambda: None)
 emulate_scalers(lambda scaler: None, True)
-with arithmetic.HalfArithmetic():
-    runpy.run_path("plain.py")
+arithmetic.HalfArithmetic().__enter__()
 """
 SPEC = "workload: {kind: script, command: python train.py}\nbudget: {steps: 8, scan_seconds: 5}\n"
 LAYERS = {"adam": 96, "lora": 238}
@@ -100,7 +98,7 @@ def main(kind: str, share: str = "1") -> None:
         (folder / "plain.py").write_text(SCRIPT.format(**sizes, epochs=1))
         (folder / "train.py").write_text(SCRIPT.format(**sizes, epochs=10))
         (folder / "base.yaml").write_text(SPEC)
-        plain = peaks(["-c", PLAIN], folder, MALLOC_MMAP_THRESHOLD_="65536")[0]
+        plain = peaks(["-c", EMULATED + "import plain"], folder, MALLOC_MMAP_THRESHOLD_="65536")[0]
         print(f"RESULT {kind} x{share}: the plain run takes {plain:.0f} MB", flush=True)
         for verb in (["diagnose", "--quick"], ["search"]):
             largest, total = peaks(["-m", "amptune", *verb, "base.yaml"], folder)

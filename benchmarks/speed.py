@@ -1,8 +1,8 @@
-"""What an answer costs, in plain fp32 steps of the same model: `python -m benchmarks.speed MODEL FORM [quick|search]`
+"""What an answer costs, in plain fp32 steps of the same model: `python -m benchmarks.speed MODEL FORM [quick|search|step]`
 
 MODEL is t5_small, flan_t5_small or distilgpt2, and FORM is task, script or trainer. In mmdet's environment MODEL may be
 retinanet-SIZE, with the FORM script. It counts the CPU time of all processes, less that of one plain start-up.
-Run it with OMP_NUM_THREADS=1.
+`step` gives an emulated fp16 step over the plain one. Run it with OMP_NUM_THREADS=1.
 """
 
 import os
@@ -27,7 +27,7 @@ from amptune.jobs.launchers.local import LocalLauncher
 from amptune.jobs.launchers.protocol import Running
 from amptune.study.records import Finding, TrialRecord
 from amptune.tuning.progress import Progress
-from benchmarks.large import descendants
+from benchmarks.large import EMULATED, descendants
 
 MODELS = {
     "t5_small": ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
@@ -155,9 +155,9 @@ def write_project(name: str, form: str, folder: Path) -> list[str]:
     return words
 
 
-def plain(words: list[str], folder: Path) -> tuple[float, float]:
+def plain(words: list[str], folder: Path, before: str = "") -> tuple[float, float]:
     """The CPU seconds of its start-up, and of one step."""
-    code = PLAIN.format(words=words, steps=8)
+    code = before + PLAIN.format(words=words, steps=8)
     said = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, check=True).stdout
     ends = list(map(float, re.findall(r"CPU ([\d.]+)", said)))
     step = statistics.median(later - earlier for earlier, later in pairwise(ends))
@@ -167,7 +167,11 @@ def plain(words: list[str], folder: Path) -> tuple[float, float]:
 def main(name: str, form: str, what: str = "search") -> None:
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        start_up, step = plain(write_project(name, form, folder), folder)
+        words = write_project(name, form, folder)
+        start_up, step = plain(words, folder)
+        if what == "step":
+            print(f"RESULT {name} {form}: an emulated step takes {plain(words, folder, EMULATED)[1] / step:.2f}")
+            return
         before = cpu_seconds([os.getpid()]) - time.process_time() + start_up
         with closing(Clock()) as clock:
             if what == "quick":

@@ -2,12 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 
 from amptune.diagnosis.replay.model_step import Snapshot
+from amptune.diagnosis.replay.weights import is_large_and_frozen
 from amptune.errors import in_a_line
 from amptune.formats.modes import FP32
 from amptune.judge import limits
@@ -41,6 +43,7 @@ class FixedBatches:
         """The loss of a model that has forgotten what it knew, or 0 if there is none.
 
         Its weights are shrunk, or moved round within each tensor. Either can send a loss sky-high, so the lower counts.
+        A large frozen one is left as it is: the norms and the trained layers around it are enough to blank a model.
         """
         generator = torch.Generator().manual_seed(0)
 
@@ -54,7 +57,7 @@ class FixedBatches:
         found = []
         for change in (lambda weight: SHRUNK * weight, moved_round):
             try:
-                losses = self._losses(self.start.with_weights(change), self.batch_ids[:1])
+                losses = self._losses(self._start_with(change), self.batch_ids[:1])
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -118,6 +121,13 @@ class FixedBatches:
         with training.checking("whether the loss terms oppose each other"):
             found = opposition.opposed_terms(training, [self.start, *later], self.batch_ids, rises)
             self.opposed = tuple(sorted({*self.opposed, *found}))
+
+    def _start_with(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Snapshot:
+        weights = tuple(
+            change(weight) if weight.is_floating_point() and not is_large_and_frozen(parameter) else weight
+            for parameter, weight in zip(self.training.parameters.values(), self.start.weights)
+        )
+        return replace(self.start, weights=weights)
 
     def _is_above(self, losses: Losses, factor: float) -> bool:
         total = self._total(losses)

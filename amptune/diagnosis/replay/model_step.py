@@ -3,7 +3,7 @@
 import copy
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -50,9 +50,6 @@ class Snapshot:
     def floats(self) -> dict[tuple[str, str], float]:
         """The plain real numbers that the modules held."""
         return {key: value for key, (value, _) in self.attributes.items() if isinstance(value, float)}
-
-    def with_weights(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Snapshot":
-        return replace(self, weights=tuple(change(w) if w.is_floating_point() else w for w in self.weights))
 
 
 class LiveModel(ABC):

@@ -38,6 +38,10 @@ def is_large(tensor: torch.Tensor) -> bool:
     return plain and tensor.numel() >= LARGE
 
 
+def is_large_and_frozen(parameter: torch.Tensor) -> bool:
+    return not parameter.requires_grad and is_large(parameter)
+
+
 def disturbed(weights: Iterable[torch.Tensor], noise: Noise, large_too: bool) -> tuple[torch.Tensor, ...]:
     generator = torch.Generator().manual_seed(noise.seed)
     return tuple(
@@ -78,11 +82,19 @@ class Weights:
 
     def is_lent(self, parameter: torch.Tensor) -> bool:
         """Whether it is a frozen one, of which no copy is kept."""
-        return self.lends and not parameter.requires_grad and is_large(parameter)
+        return self.lends and is_large_and_frozen(parameter)
 
     def kept(self) -> tuple[torch.Tensor, ...]:
         """The weights as they are now. One that has not moved since an earlier snapshot shares that one's copy."""
         return tuple(self._keep(place, parameter) for place, parameter in enumerate(self._parameters))
+
+    @contextmanager
+    def frozen_ones_stay(self) -> Iterator[None]:
+        """Around some steps of a training, to learn early if they do not."""
+        before = [(p.data, _sum(p)) for p in self._parameters if self.is_lent(p)]
+        yield
+        if any(_sum(data) != known for data, known in before):
+            raise LentWeightMoved
 
     def about_to_change(self) -> None:
         """The snapshots that are still in use get their copies of the trained ones."""

@@ -99,7 +99,8 @@ def _first_steps(workload: Workload, training: Training, job: Job) -> FirstSteps
     watch = Watch(training, Course(LEAD_IN))
     # Some terms come and go with the data, which matters only where they are named.
     every_term = bool(job.spec.base.loss_weights or job.spec.space.loss_weights or not job.scan)
-    bad = watch.lead_in(0)
+    with training.weights.frozen_ones_stay():
+        bad = watch.lead_in(0)
     if isinstance(training, ScriptTraining) and (every_term or not training.has_steady_steps()):
         bad = watch.lead_in(LEAD_IN)
     if bad is not None and bad.error is not None:

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from amptune.diagnosis.replay.activations import Activations
-from amptune.diagnosis.replay.weights import is_large
+from amptune.diagnosis.replay.weights import is_large_and_frozen
 from amptune.emulation import half_kernels
 from amptune.emulation.arithmetic import HalfArithmetic
 from amptune.emulation.true_fp32 import Widening
@@ -160,7 +160,7 @@ class _LoopFinder:
         self._types = {parameter: parameter.dtype for parameter in models.parameters()}
         self._has_half_weights = any(p.dtype in HALF for p in models.parameters())
         if self.widen:
-            weights = (weight for weight in models.parameters() if weight.requires_grad or not is_large(weight))
+            weights = (weight for weight in models.parameters() if not is_large_and_frozen(weight))
             for tensor in (*weights, *models.buffers(), *inputs):
                 tensor.data = tensor.data.float() if tensor.dtype in HALF else tensor.data
             process.enter(Widening())
