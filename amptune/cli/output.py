@@ -33,7 +33,7 @@ def print_result(result: Result, study: Path | None, as_json: bool) -> None:
     )
     if result.config is not None:
         _section("config", [wording.config_line(result)])
-    if study is not None and result.config is not None:
+    if study is not None and result.status == "stable":
         _section("changed", result.changes or ["nothing"])
     if result.loss_before is not None and result.loss_after is not None:
         _section("loss", [wording.loss_line(result.loss_before, result.loss_after)])

@@ -17,12 +17,10 @@ from amptune.commands.workload import inspect, recognised, scratch_folder, super
 from amptune.errors import AmptuneError, TooLarge
 from amptune.formats.files import digest
 from amptune.formats.yaml_text import Document
-from amptune.jobs.job import Job
 from amptune.jobs.launchers.protocol import Launcher
 from amptune.jobs.supervisor import OutOfTime, Supervisor
 from amptune.spec import Space, Spec, load_spec
 from amptune.spec.loader import spec_of_command, spec_of_mapping
-from amptune.study import runs
 from amptune.study.facts import Facts, Manifest
 from amptune.study.folder import StudyFolder, save
 from amptune.study.ownership import OwnFiles, is_result
@@ -221,21 +219,10 @@ def _run(
         if spec.workload.kind != "script":
             raise
         why = str(error)
-    from amptune.tuning.result.too_large import conclude_too_large
+    from amptune.commands.too_large import on_real_ranks  # which imports pandas and Optuna
 
-    narrator.now("the model does not fit one process, so it is watched on its real ranks")
-    with scratch_folder(spec) as scratch:
-        reply = supervisor.run(Job(kind="inspect", spec=spec, too_large=why), scratch / "ranks")
-    if reply.facts is None or reply.record is None:
-        raise reply.as_error()
-    why = "it does not fit" if spec.budget.one_process else "budget.one_process is false"
-    result = conclude_too_large(spec, reply.facts, reply.record, why, time.monotonic() - began)
-    if own is not None and reply.record.added:
-        (folder.path / "runs").mkdir(exist_ok=True)
-        runs.learn(folder.path, reply.record.added, result.base.precision)
-        command = f"amptune run --out {{study}} -- {spec.workload.command}"
-        result = result.model_copy(update={"study": folder.path, "files": (runs.LEARNED_FILE,), "command": command})
-    return result
+    narrator.now("the model does not fit one process: trying its real ranks, if the script shards it")
+    return on_real_ranks(spec, supervisor, why, None if own is None else folder.path, began)
 
 
 def _run_trials(

@@ -107,7 +107,7 @@ def backend_line(result: Result) -> str:
 
 def config_line(result: Result) -> str:
     assert result.config is not None
-    share = f"; {result.half_share:.1%} of matrix FLOPs in half precision" if result.config.mode.half else ""
+    share = f"; {result.half_share:.1%} of matrix FLOPs in half precision" if result.half_share else ""
     if (lost := result.region_slowdown) is not None:
         share += f"; the regions cost {lost:.1%} of a step's speed" if lost > 0 else "; the regions cost no speed"
     return settings_line(result.config) + share

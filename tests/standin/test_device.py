@@ -137,3 +137,27 @@ def test_selftest_compares_the_device_with_the_emulation():
     assert done.returncode == 0, done.stdout + done.stderr
     assert "passed on: device and emulation" in done.stdout and "samples/s on stand-in" in done.stdout
     assert "cured at step 30" in done.stdout and "with an overflow: stable, overflow at line" in done.stdout
+
+
+TWO_RANKS = """
+import sys, torch
+from pathlib import Path
+from amptune.runtime.guard.faults import Start
+from amptune.runtime.guard.saver import Saver
+from amptune.runtime.state import RandomState
+
+model, folder, copies = torch.nn.Linear(2, 2).cuda(), Path(sys.argv[1]), []
+model._register_state_dict_hook(lambda *call: copies.append(1) and None)
+savers = [Saver(model, folder, ["base.yaml"], rank) for rank in (0, 1)]
+for rank, saver in enumerate(savers):
+    saver.keep(Start(5, torch.tensor([rank]).cuda(), {}, RandomState.capture()))
+assert len(copies) == 1 and savers[1].save_if_device_failed(RuntimeError("device-side assert triggered"), None)
+assert torch.load(folder / "step-5-rank-1.pth")["state_dict"]["weight"].equal(model.weight.cpu())
+"""
+
+
+def test_only_the_first_rank_keeps_weights_for_a_failed_device(tmp_path):
+    command = [sys.executable, "-c", TWO_RANKS, tmp_path]
+    done = subprocess.run(command, env=standin.environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [file.name for file in tmp_path.iterdir()] == ["step-5-rank-1.pth"]

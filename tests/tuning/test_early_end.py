@@ -1,8 +1,11 @@
 """A search stops when it knows, and takes only a first look when its time cannot hold more."""
 
+import pytest
+
 import amptune
 from tests.training.scripts import STEP, blamed, usual, write
 
+pytestmark = pytest.mark.slow
 SGD = "torch.optim.SGD(model.parameters(), 0.05)"
 
 

@@ -165,8 +165,7 @@ def _dispatch(job: Job, context: JobContext) -> Reply:
     spec, is_script = job.spec, job.spec.workload.kind == "script"
     gpus = job.plan.settings.gpus if job.plan else spec.base.gpus
     if job.too_large and not job.on_engine:
-        count = on_engine.ranks_of_command(job) if is_script else 1
-        return Reply(again=job.but(on_engine=True, ranks=count)) if count > 1 else Reply(error=job.too_large)
+        return on_engine.on_its_ranks(job, context)
     # A Task for several GPUs may call collectives, even where one process plays them all.
     if (
         job.ranks > 1

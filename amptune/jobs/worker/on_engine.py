@@ -17,7 +17,7 @@ from amptune.engines.without_gpu import fsdp_on_the_cpu
 from amptune.errors import AmptuneError
 from amptune.formats.modes import MODES
 from amptune.jobs.job import Job, Reply
-from amptune.jobs.worker.inspection import machine_of
+from amptune.jobs.worker.inspection import MAX_CPU_RANKS, machine_of
 from amptune.real_run.attachment import RealRun
 from amptune.real_run.orders import Orders
 from amptune.runtime.compat import is_out_of_memory
@@ -57,7 +57,7 @@ class _ShortRun(RealRun):
             self._arithmetic = self.context.backend.arithmetic(MODES["fp16"])
             self._arithmetic.__enter__()
         if training and self.on_backward is None:
-            if self.made >= self.steps or self._since_update > MOST_PASSES:
+            if self.engine.name is None or self.made >= self.steps or self._since_update > MOST_PASSES:
                 self.process.tell(Ended(None))
             if not self.batch and (drawn := self.batches.among([args, kwargs])):
                 self.batch = drawn.size
@@ -81,9 +81,19 @@ class _ShortRun(RealRun):
         super().engine_updated(skipped, scale, is_near_the_end)
 
 
-def ranks_of_command(job: Job) -> int:
+def on_its_ranks(job: Job, context: JobContext) -> Reply:
+    """For a job that is `too_large`: the same on as many ranks as its command starts, if those can run here."""
     values = base_values(job.spec)
-    return read_command(command.filled(str(job.spec.workload.command), values), values["gpus"]).ranks or 1
+    count = read_command(command.filled(str(job.spec.workload.command), values), values["gpus"]).ranks or 1
+    if count == 1:
+        return Reply(error=job.too_large)
+    if context.backend.emulated and count > MAX_CPU_RANKS and not job.spec.slurm:
+        return Reply(error=_too_few(job, count, MAX_CPU_RANKS))
+    return Reply(again=job.but(on_engine=True, ranks=count))
+
+
+def _too_few(job: Job, count: int, most: int) -> str:
+    return f"{job.too_large}\nIts {count} real ranks cannot run here either, where there is room for {most}"
 
 
 def confirm(job: Job, context: JobContext) -> Reply:
@@ -103,6 +113,8 @@ def confirm(job: Job, context: JobContext) -> Reply:
 
 def look(job: Job, context: JobContext) -> Reply:
     """The script as it is written."""
+    if not (context.backend.emulated or job.spec.slurm) and torch.cuda.device_count() < job.ranks:
+        return Reply(error=_too_few(job, job.ranks, torch.cuda.device_count()))
     steps, orders = job.spec.budget.steps, _orders(context)
     orders = replace(orders, fp32=[region.entry() for region in job.spec.base.fp32])
     run, error = _train(job, context, orders, base_values(job.spec), steps)

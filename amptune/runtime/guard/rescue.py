@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from amptune.runtime.guard.faults import Start, Weights
 from amptune.runtime.nested import map_tensors
@@ -19,10 +18,10 @@ TIME_SHARE = 0.005  # of the run, at most, goes on copying weights
 class Rescue:
     """Has every step's batch, and weights from as recently as their copying can be afforded."""
 
-    def __init__(self, shared: Path | None) -> None:
+    def __init__(self, shared: Path | None, rank: int = 0) -> None:
         """Several ranks have the same weights. So the first on each node keeps them for all, in the file `shared`."""
         self._shared = shared
-        self._keeps_weights = shared is None or int(os.environ.get("LOCAL_RANK", dist.get_rank())) == 0
+        self._keeps_weights = shared is None or int(os.environ.get("LOCAL_RANK", rank)) == 0
         if shared is not None and self._keeps_weights:
             multiprocessing.util.Finalize(None, shared.unlink, kwargs={"missing_ok": True}, exitpriority=0)
         self.step: Start | None = None

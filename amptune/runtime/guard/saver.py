@@ -29,7 +29,7 @@ class Saver:
         self.model, self.folder, self.source, self.rank, self.max_gb = model, folder, source, rank, max_gb
         self.saved: list[Path] = []
         shared = None if rank is None else folder / f".weights-{socket.gethostname()}"
-        self._rescue = Rescue(shared) if any(parameter.is_cuda for parameter in model.parameters()) else None
+        self._rescue = Rescue(shared, rank or 0) if any(parameter.is_cuda for parameter in model.parameters()) else None
 
     @property
     def rescues(self) -> bool:

@@ -11,9 +11,10 @@ NOT_COMPARED = (
 )
 
 
-def conclude_too_large(spec: Spec, facts: Facts, record: TrialRecord, why: str, seconds: float) -> Result:
+def conclude_too_large(spec: Spec, facts: Facts, record: TrialRecord, seconds: float) -> Result:
     """It is never "stable"."""
     where = f"in {record.steps} steps on its {record.ranks} real ranks"
+    why = "it does not fit" if spec.budget.one_process else "budget.one_process is false"
     status: Status = "nothing-found"
     summary = f"nothing overflows {where}, which does not show that it trains as fp32 does"
     if record.outcome == "diverged":
