@@ -17,6 +17,7 @@ from amptune.tuning.result.too_large import conclude_too_large
 
 def on_real_ranks(spec: Spec, supervisor: Supervisor, why: str, study: Path | None, began: float) -> Result:
     """`why` is the error to raise if the script does not shard its model."""
+    supervisor.stopping.clear()  # the trial that ran out of memory has stopped all others
     with scratch_folder(spec) as scratch:
         reply = supervisor.run(Job(kind="inspect", spec=spec, too_large=why), scratch / "ranks")
     if reply.facts is None or reply.record is None:

@@ -99,7 +99,10 @@ class Unit:
 
 def as_reduced(dtype: torch.dtype, gradient: torch.Tensor) -> torch.Tensor:
     """Rounded to the type in which the ranks add it up. A twin's is left as it is."""
-    return gradient if Widening.innermost() else gradient.to(dtype).to(gradient.dtype)
+    if Widening.innermost():
+        return gradient
+    with compat.no_dispatch():  # a trace would take the scaled gradient for a large value of the model's
+        return gradient.to(dtype).to(gradient.dtype)
 
 
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:

@@ -15,6 +15,7 @@ from amptune.formats.modes import mode_name
 FORMAT = 1
 ALLOWLIST_FILE = "fp32_allowlist.yaml"
 _KINDS = ("module", "function")
+_SWITCHES = ("body_only", "cast_back")
 _FUNCTION = re.compile(r"[^.\s]+(\.[^.\s]+)+")
 
 
@@ -25,14 +26,16 @@ class Region:
     kind: str
     target: str
     body_only: bool = False  # the modules that the function calls stay under autocast
+    cast_back: bool = False  # its results get the half type of its inputs, for a model that has no autocast to do so
 
     def __str__(self) -> str:
         if self == LOOP:
             return "the loop's own arithmetic"
-        return f"{self.kind} {self.target}" + (" (body only)" if self.body_only else "")
+        notes = (" (body only)" if self.body_only else "") + (" (cast back)" if self.cast_back else "")
+        return f"{self.kind} {self.target}{notes}"
 
     def entry(self) -> dict[str, Any]:
-        return {self.kind: self.target, **({"body_only": True} if self.body_only else {})}
+        return {self.kind: self.target, **{name: True for name in _SWITCHES if getattr(self, name)}}
 
     def matches(self, path: str) -> bool:
         """Whether this names the module at `path`; `*` stays within one segment."""
@@ -49,8 +52,8 @@ class Region:
         if not isinstance(entry, Mapping):
             raise AmptuneError(f"{entry!r} is not a region: {shape}")
         for key in entry:
-            if key not in (*_KINDS, "body_only"):
-                raise AmptuneError(f"unknown key {key!r}; {suggest(str(key), (*_KINDS, 'body_only'))}")
+            if key not in (*_KINDS, *_SWITCHES):
+                raise AmptuneError(f"unknown key {key!r}; {suggest(str(key), (*_KINDS, *_SWITCHES))}")
         kinds = [kind for kind in _KINDS if kind in entry]
         if len(kinds) != 1:
             raise AmptuneError(f"an entry names one region: {shape}")
@@ -63,7 +66,9 @@ class Region:
             raise AmptuneError(f"{target!r} is not an import path such as package.module.Class.method")
         if not isinstance(body_only, bool) or (body_only and kind != "function"):
             raise AmptuneError("body_only is true or false, and only for a function")
-        return cls(kind, target.strip(), body_only)
+        if not isinstance(cast_back := entry.get("cast_back", False), bool):
+            raise AmptuneError("cast_back is true or false")
+        return cls(kind, target.strip(), body_only, cast_back)
 
 
 # In a script: all that its training loop computes outside its models, which may well be written inline.

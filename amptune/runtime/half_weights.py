@@ -49,6 +49,9 @@ def _widen_when_called(module: nn.Module, stack: ExitStack) -> None:
     parts = [module] if _ZERO_MARK in vars(module) else list(module.modules())
     stack.enter_context(module.register_forward_pre_hook(lambda *given: call.enter_context(_swapped(parts))))
     stack.enter_context(module.register_forward_hook(lambda *given: call.close(), prepend=True))
+    hooks: Any = module._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if hook is _meet_weights]:  # it must see the widened weights
+        hooks.move_to_end(key)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from amptune.errors import AmptuneError, suggest
 from amptune.formats import allowlist as allowlist_file
 from amptune.formats.allowlist import LOOP, Region
 from amptune.runtime import compat, functions, half_weights, tf32
+from amptune.runtime.nested import map_tensors
 from amptune.runtime.upcast import Upcast
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -246,16 +247,21 @@ class _Fp32Call:
         try:
             if compat.is_compiling() and not self.body_only:
                 with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-                    return function(*args, **kwargs)
+                    return self._handed_over(function(*args, **kwargs), upcast.half)
             _fired.update(self.regions)
             first_node = None if self.body_only or not torch.cuda.is_initialized() else compat.next_node_number()
             with _autocast_off(self.body_only):
                 result = function(*args, **kwargs)
             if first_node is not None:
                 tf32.hold_off_in_backward(compat.nodes_since(first_node, result))
-            return result
+            return self._handed_over(result, upcast.half)
         finally:
             upcast.undo()
+
+    def _handed_over(self, result: Any, half: torch.dtype | None) -> Any:
+        if half is None or not all(region.cast_back for region in self.regions):
+            return result
+        return map_tensors(lambda tensor: tensor.to(half) if tensor.dtype == torch.float32 else tensor, result)
 
 
 @contextmanager

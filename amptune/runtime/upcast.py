@@ -21,6 +21,7 @@ class Upcast:
     """
 
     def __init__(self) -> None:
+        self.half: torch.dtype | None = None  # the type of the tensors that it has upcast
         self._swaps: list[tuple[Any, Any, Any, Any]] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
@@ -58,7 +59,7 @@ class Upcast:
                 container[key] = old
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        copy = tensor.float()
+        copy, self.half = tensor.float(), tensor.dtype
         if not is_compiling() and not copy.is_inference():
             self._copies.append((tensor, copy, copy._version))
         return copy

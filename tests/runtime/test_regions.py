@@ -292,3 +292,9 @@ def test_a_data_parallel_replica_runs_its_own_weights(net, dtype, duplicate, mon
 def test_a_model_pickled_without_the_replica_hook_gains_it(net, monkeypatch):
     del amptune.apply(net, [{"module": "blocks.1.1"}]).blocks[1][1]._replicate_for_data_parallel
     assert not replica_of(pickle.loads(pickle.dumps(net)), monkeypatch)(X).any()
+
+
+def test_a_region_that_casts_back_gives_the_type_of_its_inputs():
+    model = nn.Sequential(nn.Linear(2, 2)).half()
+    amptune.apply(model, [{"module": "0", "cast_back": True}])
+    assert model(torch.ones(2).half()).dtype == torch.float16 and model(torch.ones(2)).dtype == torch.float32

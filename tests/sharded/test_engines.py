@@ -44,3 +44,12 @@ def test_flan_t5_under_trainer_and_deepspeed_gets_its_line_and_its_cure(tmp_path
     assert result.base.precision == "master-fp16"
     assert all(fault.file.endswith("modeling_t5.py") and fault.cured_by for fault in faults(result))
     assert "overflow" in {fault.kind for fault in faults(result)}
+
+
+@pytest.mark.parametrize("engine", ["fully_shard", "zero3"])
+def test_a_larger_script_with_checkpoints_and_tied_weights(tmp_path, launcher, engine):
+    source = spec(tmp_path, f"{TORCHRUN} transformer.py {engine} --spike-at 0", steps=12)
+    result = amptune.search(source, tmp_path / "study", launcher=launcher)
+    assert (result.status, blamed(result)) == ("stable", {("overflow", "gate")})
+    assert all(region.target.endswith(".gate") for region in result.config.fp32)
+    assert all(finding.severity == "fault" for finding in result.findings)

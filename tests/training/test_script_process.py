@@ -79,7 +79,8 @@ def test_a_kernel_that_refuses_fp32_keeps_its_half_types(diagnose_script):
         ("torch.cuda.is_available()", False),
     ],
 )
-def test_only_imports_that_nothing_can_have_affected_are_preloaded(tmp_path, launcher, first, preloaded):
+def test_only_imports_that_nothing_can_have_affected_are_preloaded(tmp_path, launcher, monkeypatch, first, preloaded):
+    monkeypatch.setattr(launcher, "preload", lambda modules: None)  # or one case would import it for the next
     spec = write(tmp_path / "project", f"import os, torch\n{first}\nimport iniconfig\n" + usual())
     reply = Supervisor(launcher).run(Job(kind="inspect", spec=load_spec(spec)[0], scan=False), tmp_path / "job")
     assert reply.facts and ("iniconfig" in reply.modules) == preloaded

@@ -1,6 +1,7 @@
 """The regions that might cure a fault, and what each would cost."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from types import CodeType
 
@@ -83,11 +84,13 @@ def propose(blame: Blame, comparison: Comparison, min_share: float = MIN_HALF_SH
 def fold(regions: Sequence[Region], new: Region, model: nn.Module, comparison: Comparison) -> tuple[Region, ...]:
     """`regions` and `new`, with one pattern in place of the same part of repeated layers."""
     plain = (*regions, new)
-    family = [r for r in plain if r.kind == new.kind == "module" and _shape(r) == _shape(new)]
+    family = [
+        r for r in plain if r.kind == new.kind == "module" and r.cast_back == new.cast_back and _shape(r) == _shape(new)
+    ]
     if len(family) < 2:
         return plain
     columns = zip(*(region.target.split(".") for region in family))
-    pattern = Region("module", ".".join(c[0] if len(set(c)) == 1 else "*" for c in columns))
+    pattern = replace(new, target=".".join(c[0] if len(set(c)) == 1 else "*" for c in columns))
     matched = {path: type(module) for path, module in module_paths(model) if pattern.matches(path)}
     named = sum(any(region.matches(path) for region in family) for path in matched)
     folded = (*(region for region in regions if region not in family), pattern)

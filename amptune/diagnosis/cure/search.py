@@ -1,6 +1,6 @@
 """Search for the allowlist by replaying the steps that failed, at one step a candidate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from amptune.diagnosis import gaps
@@ -166,7 +166,11 @@ class _Finder:
         comparison, blame = failed.compare(self.twins, regions), failed.blames(self.twins, regions)[0]
         if blame.remedy:
             self.unreachable = self.unreachable or (blame, failed.step)
-        options = [r for r in candidates.propose(blame, comparison, self.min_share) if r not in regions]
+        options: Iterable[Region] = [
+            r for r in candidates.propose(blame, comparison, self.min_share) if r not in regions
+        ]
+        if self.twins.mode.masters:
+            options = self._refused_ones_last(options, regions, failed)
         for region in options if len(regions) < MAX_REGIONS else ():
             wider = candidates.fold(regions, region, failed.step.model, comparison)
             try:
@@ -184,6 +188,26 @@ class _Finder:
             if self.dead_ends > MAX_DEAD_ENDS:
                 break
         return None
+
+    def _refused_ones_last(self, options: Iterable[Region], regions: Regions, failed: FailedStep) -> Iterator[Region]:
+        """Without autocast, what comes after a region may refuse its fp32 results, unless they are cast back."""
+        before, refused = failed.blames(self.twins, regions)[0], []
+
+        def leads_to(region: Region) -> Blame | None:
+            return next(iter(failed.blames(self.twins, (*regions, region))), None)
+
+        for region in options:
+            try:
+                if not _is_refusal(leads_to(region)):
+                    yield region
+                    continue
+                refused.append(region)
+                after = leads_to(cast := replace(region, cast_back=True))
+            except AmptuneError:  # a closure that no longer exists
+                continue
+            if cast not in regions and not (after and (_is_refusal(after) or _encloses(after, before))):
+                yield cast
+        yield from refused
 
     def narrow(self, regions: Regions, failed: FailedStep) -> Regions | None:
         """From the other end, for an error that many places add to: keep all in fp32, and give back what can go."""
@@ -224,6 +248,16 @@ class _Finder:
 
         shortest = minimise(regions, passes, MINIMISER_BUDGET)
         return shortest.kept, shortest.flaky
+
+
+def _is_refusal(blame: Blame | None) -> bool:
+    return blame is not None and blame.kind == "refused-operator"
+
+
+def _encloses(outer: Blame, inner: Blame) -> bool:
+    """As the line that calls a region does, where a result overflows in being cast back."""
+    own, others = outer.site.scopes, inner.site.scopes
+    return len(own) < len(others) and others[len(others) - len(own) :] == own
 
 
 def _progress(before: Blame, after: Blame) -> bool:

@@ -144,7 +144,10 @@ class Group:
         }
         for name, mirror in mirrors.items():
             self._replace(name, partial(_at_once, mirror))
-        self._replace("get_world_size", lambda stock, *args, **kwargs: stock(*args, **kwargs) * self.world)
+        self._replace(
+            "get_world_size",
+            lambda stock, *args, **kwargs: stock(*args, **kwargs) * (1 if _checkpoint_asks() else self.world),
+        )
         self._replace("new_group", lambda stock, *args, **kwargs: dist.group.WORLD)
 
 
@@ -159,6 +162,8 @@ class Done:
 
 
 def _at_once(mirror: Callable[..., None], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _checkpoint_asks():
+        return stock(*args, **kwargs)
     mirror(*args, *(kwargs.pop(key) for key in ("tensor_list", "object_list") if key in kwargs), **kwargs)
     return Done() if kwargs.get("async_op") else None
 
@@ -182,3 +187,8 @@ def pass_through(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _torch_asks() -> bool:
     return package_of(caller()) == "torch"
+
+
+def _checkpoint_asks() -> bool:
+    """A distributed checkpoint shares its files out among the ranks, and only one is here to write them."""
+    return str(caller().f_globals.get("__name__")).startswith("torch.distributed.checkpoint")
