@@ -8,7 +8,9 @@ import sys
 from tests import standin
 from tests.training.scripts import HEAD
 
-REPORT = "model.eval()\nprint('final', F.mse_loss(model(X.cuda()), Y.cuda()).item())\n"
+REPORT = (
+    "model.eval()\nprint(f'final {F.mse_loss(model(X.cuda()), Y.cuda()).item()} ')\n"  # in one piece, for two ranks
+)
 PARTS = (
     HEAD
     + """

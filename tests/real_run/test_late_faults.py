@@ -195,7 +195,7 @@ def counted(loss):
     source = script(
         "nn.parallel.DistributedDataParallel(WithNorm())", data, epochs=4, more="loss = counted(loss)", before=before
     )
-    folder = project(on_the_cpu(source) + "print('region', 'forward' in vars(model.module.energy))\n")
+    folder = project(on_the_cpu(source) + "print('region ' + str('forward' in vars(model.module.energy)))\n")
     done = on_two_ranks(folder)
     assert final(done) < 0.1 and done.stdout.count("region True") == 2 and "on rank 1" in done.stderr
     assert actions(folder) == [("cured", "overflow energy")]
