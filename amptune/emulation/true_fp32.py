@@ -1,6 +1,7 @@
 """True fp32, for a workload that asks for half precision by itself: a `.half()`, or an autocast of its own."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 
@@ -18,6 +19,9 @@ from amptune.runtime.compat import (
 
 
 class Widening(OperatorMode):
+    # Hears of each half tensor that is about to be written to, which no operator can widen for itself.
+    before_write: ClassVar[Callable[[torch.Tensor], None] | None] = None
+
     def __init__(self) -> None:
         super().__init__()
         self.acted = False
@@ -38,6 +42,10 @@ class Widening(OperatorMode):
             if any(tensor.is_cuda for tensor in tensors_in(args)):
                 return func(*args, **kwargs)
             return self._on_the_cpu.__torch_dispatch__(func, types, args, kwargs)
+        if Widening.before_write is not None and func._schema.is_mutable:
+            for tensor in tensors_in(args[:1]):
+                if tensor.dtype in HALF:
+                    Widening.before_write(tensor)
         # Autograd insists on a half gradient for a half tensor that is kept outside the model.
         if kwargs.get("dtype") in HALF and not (operator_name(func) == "_to_copy" and in_backward()):
             kwargs, self.acted = {**kwargs, "dtype": torch.float32}, True

@@ -51,7 +51,7 @@ class PlayedDeepSpeed:
         if sum(buffer.dtype == torch.float32 for buffer in model.buffers()) < len(wide):
             self.engine.offer(Setting("data_types.buffer_dtype", '"fp32"', "casts the model's buffers"))
         if engine.fp16_enabled() and engine.fp16_auto_cast():
-            tried = lambda: temporarily(engine, fp16_auto_cast=lambda: False)  # noqa: E731
+            tried = lambda: temporarily(engine._config.float16_config, auto_cast=False)  # noqa: E731
             self.engine.offer(Setting("fp16.auto_cast", "false", "casts the model's floating-point inputs", tried))
         if half_of(engine) is not None and engine.optimizer is not None:
             self._updates[engine] = update = _Update(engine)

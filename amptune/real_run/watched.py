@@ -85,8 +85,9 @@ class WatchedModels:
                     step.run(how)
             return True
 
-        if not self._replay(start, serve):
-            raise AmptuneError("a rank of a sharded model could not take its step again")
+        if not self._replay(start, serve):  # which has been said; the leader will have met the same failure
+            while hear() is not None:
+                pass
 
     def bad_gradient(self, optimizer: Optimizer) -> Symptom | None:
         """One that this optimizer is about to use. A fused one is told of an overflow, and skips by itself."""

@@ -210,7 +210,7 @@ class Probes:
 
     def half_state(self, trained: Snapshot) -> Ending | None:
         training = self.training
-        homes = half_state.homes_in(training) if training.mode.half else None
+        homes = half_state.homes_in(training.model) if training.mode.half else None
         if not homes:
             return None
         for snapshot, when in ((trained, ""), (half_state.aged(trained, self.start), " late in a run")):

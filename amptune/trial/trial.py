@@ -251,7 +251,8 @@ class Trial:
     def _train_on_if_in_doubt(self) -> Ending | None:
         """What the probes have seen at an early end may need the whole length after all."""
         probes = self.probes
-        in_doubt = probes.measured.get("suspect") or probes.warnings.get("drift") or self.watch.number > self._length
+        needs_fp32 = probes.measured.get("suspect") or "blank_loss" in probes.measured
+        in_doubt = needs_fp32 or probes.warnings.get("drift") or self.watch.number > self._length
         if self._length == self.plan.steps or not in_doubt:
             return None
         self._length, self._may_end_early, before = self.plan.steps, False, probes.cure.regions
@@ -380,6 +381,8 @@ class Trial:
             self.training.untested["learning"] = f"whether {broken} improved: it is not finite on some fixed batches"
         before = {name: fixed.before[name] for name in after}
         self.probes.measured.update(loss_before=before, loss_after=after)
+        if self._length < self.plan.steps:  # an earlier trial's, which would be taken for doubt about this one
+            self.probes.measured.pop("blank_loss", None)
         change = Change(before, after, {name: self.training.settings.weight(name) for name in after})
         if self.plan.nudge is not None or all(change.of_term(name).falls_plainly for name in after):
             return None

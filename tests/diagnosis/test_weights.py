@@ -49,6 +49,15 @@ def test_a_script_that_moves_a_large_frozen_weight_gets_its_verdict(diagnose_scr
     assert blamed(result) == {("overflow", "areas")}
 
 
+def test_a_large_half_average_whose_updates_all_round_away_is_found(diagnose_script):
+    before = """
+        average, target = nn.Linear(300, 300, bias=False).bfloat16().requires_grad_(False), torch.full((300, 300), 3.0)
+        average.weight.data.fill_(2)
+    """
+    update = "average.weight.data.lerp_(target.bfloat16(), 1e-3)  # average\n"
+    assert blamed(diagnose_script(usual(STEP + update, before=before))) == {("frozen-state", "average")}
+
+
 def test_a_huge_dataset_has_an_order_without_a_list():
     assert len({random_order(10**12, 0)[place] for place in range(1000)}) == 1000
     size = 1_000_002

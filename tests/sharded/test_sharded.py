@@ -51,10 +51,17 @@ def test_inputs_that_fsdp_rounds_name_its_setting(tmp_path, launcher):
     assert look(f"zero2 {LATE_TIMES}").status == "nothing-found"
 
 
-def test_a_fixed_loss_scale_that_overflows_is_named(tmp_path, launcher):
-    source = spec(tmp_path, f"{TORCHRUN} train.py zero1 --loss-scale 1e9")
-    (fault,) = faults(amptune.diagnose(source, quick=True, launcher=launcher))
-    assert fault.advice.startswith("set fp16.loss_scale to 0")
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ("zero1 --loss-scale 1e9", "set fp16.loss_scale to 0"),
+        ("zero1 --auto-cast --first-time 9000", "set fp16.auto_cast to false"),
+        ("wrapper --half-buffers --dtype bfloat16", "set buffer_dtype to torch.float32"),
+    ],
+)
+def test_other_settings_are_named_with_their_values(tmp_path, launcher, options, advice):
+    (fault,) = faults(amptune.diagnose(spec(tmp_path, f"{TORCHRUN} train.py {options}"), quick=True, launcher=launcher))
+    assert fault.advice.startswith(advice)
 
 
 def test_a_model_that_does_not_fit_one_process_is_cured_on_its_ranks(tmp_path, launcher):

@@ -18,6 +18,8 @@ parser.add_argument("--dtype", default="float16")
 parser.add_argument("--gain", type=float, default=1.0, help="of the norm's input; 3000 overflows its square in fp16")
 parser.add_argument("--first-time", type=int, default=0, help="above 256, bf16 cannot tell the timesteps apart")
 parser.add_argument("--keep-inputs", action="store_true")
+parser.add_argument("--auto-cast", action="store_true")
+parser.add_argument("--half-buffers", action="store_true")
 parser.add_argument("--loss-scale", type=float, default=0)
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--epochs", type=int, default=6)
@@ -51,8 +53,10 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.blocks, self.head = nn.Linear(18, 32), nn.Sequential(Block(), Block()), nn.Linear(32, 4)
+        self.register_buffer("phases", torch.linspace(1000, 1020, 16), persistent=False)
 
     def forward(self, x, time):
+        x = x * self.phases.float().sin() if args.half_buffers else x
         waves = torch.stack([time.float().sin(), time.float().cos()], -1)
         return self.head(self.blocks(self.embed(torch.cat([x, waves], -1).to(self.embed.weight.dtype))))
 
@@ -78,7 +82,12 @@ if args.engine.startswith("zero"):
         "gradient_accumulation_steps": args.accumulate,
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "torch_adam": not on_gpu}},
-        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 12, "loss_scale": args.loss_scale},
+        "fp16": {
+            "enabled": dtype == torch.float16,
+            "initial_scale_power": 12,
+            "loss_scale": args.loss_scale,
+            "auto_cast": args.auto_cast,
+        },
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": {
             "stage": int(args.engine[-1]),
@@ -93,7 +102,11 @@ elif args.engine == "wrapper":
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-    policy = MixedPrecision(param_dtype=dtype, reduce_dtype=dtype, cast_root_forward_inputs=not args.keep_inputs)
+    policy = MixedPrecision(
+        param_dtype=dtype,
+        buffer_dtype=dtype if args.half_buffers else None,
+        cast_root_forward_inputs=not args.keep_inputs,
+    )
     model = FullyShardedDataParallel(
         model, auto_wrap_policy=ModuleWrapPolicy({Block}), mixed_precision=policy, device_id=device
     )

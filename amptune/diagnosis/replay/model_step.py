@@ -60,6 +60,7 @@ class LiveModel(ABC):
         self._tables = self._cast()
         self.parameters = dict(model.named_parameters())
         self.weights = Weights(self.parameters.values())
+        Widening.before_write = self.weights.refuse_write if self.weights.lends else None
         self.has_half_state = any(tensor.dtype in HALF for tensor in (*model.parameters(), *model.buffers()))
         if self._widens(mode):
             self._widen()

@@ -88,6 +88,13 @@ class Weights:
         """The weights as they are now. One that has not moved since an earlier snapshot shares that one's copy."""
         return tuple(self._keep(place, parameter) for place, parameter in enumerate(self._parameters))
 
+    def refuse_write(self, tensor: torch.Tensor) -> None:
+        """For a write in half precision, which may round away and so leave the checksum as it is."""
+        if tensor.layout == torch.strided and tensor.untyped_storage().nbytes() >= 2 * LARGE:
+            address = tensor.untyped_storage().data_ptr()
+            if any(self.is_lent(p) and p.untyped_storage().data_ptr() == address for p in self._parameters):
+                raise LentWeightMoved
+
     @contextmanager
     def frozen_ones_stay(self) -> Iterator[None]:
         """Around some steps of a training, to learn early if they do not."""

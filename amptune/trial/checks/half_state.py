@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from amptune.diagnosis.replay.model_step import Snapshot
+from amptune.diagnosis.replay.weights import LentWeightMoved
 from amptune.diagnosis.trace.sites import NOWHERE, Site, Sites
 from amptune.formats.modes import FP32, Mode
 from amptune.runtime.compat import HALF, OperatorMode, result_aliases, tensors_in
@@ -32,20 +33,13 @@ State = dict[str, torch.Tensor]
 Homes = dict[str, tuple[Any, Any]]  # name -> (the dict or list that holds the tensor, its key there)
 
 
-def homes_in(training: Training) -> Homes:
-    """Parameters, buffers, and tensors in attributes, also in lists and dicts. A lent weight is known not to move."""
+def homes_in(model: nn.Module) -> Homes:
+    """Parameters, buffers, tensor attributes, and tensors in attributes that are lists or dicts."""
     homes: Homes = {}
-    lent = {id(weight) for weight in training.parameters.values() if training.weights.is_lent(weight)}
-    for path, module in training.model.named_modules():
+    for path, module in model.named_modules():
         for prefix, home in _containers(module):
             for key, value in home.items() if isinstance(home, dict) else enumerate(home):
-                if (
-                    isinstance(value, torch.Tensor)
-                    and value.dtype in HALF
-                    and value.numel()
-                    and not value.is_sparse
-                    and id(value) not in lent
-                ):
+                if isinstance(value, torch.Tensor) and value.dtype in HALF and value.numel() and not value.is_sparse:
                     homes[".".join(filter(None, (path, prefix, str(key))))] = home, key
     return homes
 
@@ -128,10 +122,13 @@ class HalfState:
         with ExitStack() as stack:
             self._visit(stack, training.mode)
             before = {name: tensor.data for name, tensor in self._tensors().items() if tensor.dtype in HALF}
-            copies = {name: tensor.to("cpu", copy=True) for name, tensor in before.items()}
+            lent = {name for name, tensor in self._tensors().items() if self._is_lent(tensor)}
+            copies = {name: tensor.to("cpu", copy=True) for name, tensor in before.items() if name not in lent}
             self._step(training.mode, watch)
             addresses = {name: t.untyped_storage().data_ptr() for name, t in self._tensors().items() if name in before}
         writers = {name: watch.by_address[at] for name, at in addresses.items() if at in watch.by_address}
+        if not lent.isdisjoint(writers):  # no checksum shows a write that rounds away
+            raise LentWeightMoved
         return {name: copies[name] for name in writers}, writers
 
     def _lost(self, state: State) -> dict[str, tuple[int, int, float, float, float]]:
@@ -152,6 +149,8 @@ class HalfState:
         with ExitStack() as stack:
             self._visit(stack, mode)
             for name, tensor in self._tensors().items():
+                if self._is_lent(tensor):
+                    continue
                 value = state.get(name, tensor.data)
                 tensor.data = value.to(tensor.device, value.dtype if mode.half else torch.float32, copy=name in state)
             self._step(mode)
@@ -172,6 +171,9 @@ class HalfState:
         training, batch = self.training, self.training.load(self.batch_id)
         with seeded(self.batch_id.seed), training.backend.arithmetic(mode), watch or ExitStack():
             training.run_updates(batch, mode)
+
+    def _is_lent(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) and self.training.weights.is_lent(tensor)
 
     def _tensors(self) -> State:
         """Looked up afresh, since a step may replace a tensor, or drop it."""
