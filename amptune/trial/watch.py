@@ -99,7 +99,10 @@ class Watch:
         return self.fatal
 
     def bad_state(self) -> BadStep | None:
-        name = first_nonfinite(state_of(self.training, self.training.optimizers))
+        training = self.training
+        lent = {f"the weight {name}" for name, p in training.parameters.items() if training.weights.is_lent(p)}
+        state = state_of(training, training.optimizers)
+        name = first_nonfinite({name: tensor for name, tensor in state.items() if name not in lent})
         return BadStep(Symptom("state", f"{name} is not finite"), max(self.number - 1, 0)) if name else None
 
     def _take_step(self) -> BadStep | None:
