@@ -101,8 +101,9 @@ def as_reduced(dtype: torch.dtype, gradient: torch.Tensor) -> torch.Tensor:
     """Rounded to the type in which the ranks add it up. A twin's is left as it is."""
     if Widening.innermost():
         return gradient
-    with compat.no_dispatch():  # a trace would take the scaled gradient for a large value of the model's
-        return gradient.to(dtype).to(gradient.dtype)
+    rounded = gradient.clone()  # a trace must see who made it
+    with compat.no_dispatch():  # but it would take the scaled gradient for a large value of the model's
+        return rounded.copy_(gradient.to(dtype))
 
 
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:
