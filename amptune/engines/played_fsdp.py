@@ -1,14 +1,14 @@
 """`fully_shard` and FSDP's wrapper class, for one process that holds the whole model."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
+from amptune.emulation.streams import nothing_around
 from amptune.engines.casts import InputCasts, Unit
 from amptune.engines.engine import FSDP, Engine, Setting, fsdp_name, replace_fully_shard
 from amptune.runtime import compat
@@ -61,11 +61,11 @@ class PlayedFsdp:
         _patches.wrap(wrapper_class, "__init__", build)
         played = {
             **{name: getattr(nn.Module, name) for name in ("apply", "_apply")},
-            **dict.fromkeys(("state_dict_type", "summon_full_params"), staticmethod(_nothing_around)),
+            **dict.fromkeys(("state_dict_type", "summon_full_params"), staticmethod(nothing_around)),
             **dict.fromkeys(("optim_state_dict", "full_optim_state_dict"), staticmethod(optimizer_state)),
             "set_state_dict_type": staticmethod(_nothing),
             "register_comm_hook": _nothing,
-            "no_sync": _nothing_around,
+            "no_sync": nothing_around,
             "clip_grad_norm_": clip,
             "_has_params": False,
             "forward": self._forward(),
@@ -169,8 +169,3 @@ def _shrink_meshes(module: Any) -> None:
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-@contextmanager
-def _nothing_around(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
