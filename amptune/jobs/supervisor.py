@@ -113,7 +113,10 @@ class Supervisor:
                 time.sleep(0.5)
                 return _hung(job, folder, exits, patience)
             on_poll()
-            self.stopping.wait(getattr(running, "poll_seconds", POLL_SECONDS))
+            if hasattr(running, "wait"):
+                running.wait()
+            else:
+                self.stopping.wait(getattr(running, "poll_seconds", POLL_SECONDS))
 
 
 def _tidy(folder: Path) -> None:

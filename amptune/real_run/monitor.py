@@ -57,6 +57,7 @@ class Monitor:
         self._untold: Cause | None = None  # a cure that this rank has found away from the others
         # Unlike `atexit` this also runs in a process that `multiprocessing` has started.
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=1000)
+        multiprocessing.util.Finalize(None, compat.let_autograd_finish, exitpriority=999)
 
     @property
     def watched(self) -> WatchedModels:

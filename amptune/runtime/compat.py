@@ -1,6 +1,7 @@
 """Private torch APIs, and those that changed between the oldest and newest supported torch."""
 
 import functools
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeVar, cast
@@ -211,6 +212,16 @@ def eager_on_old_torch(function: Function) -> Function:
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: call back when it ends, ahead of the callbacks that are queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def let_autograd_finish() -> None:
+    """Call it before Python exits, if a backward pass has just run.
+
+    A GPU's autograd thread lets go of a pass only after `backward` has returned. It needs Python's lock for that, and
+    aborts the process if Python has begun to shut down. torch has no way to wait for that thread.
+    """
+    if torch.cuda.is_initialized():
+        time.sleep(0.2)
 
 
 @functools.cache

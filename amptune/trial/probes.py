@@ -48,13 +48,14 @@ class Probes:
         self.evidence = Evidence()
         self.on_cure: Callable[[Cure], None] = lambda cure: None
         self._fixed: FixedBatches | None = None
+        self.first_steps: list[BatchStep] = []  # at the first weights. Every check takes these, and shares their twins
 
     def choose_batches(self, suspects: Sequence[BatchStep] = ()) -> bool:
         """Whether there is a step to replay."""
         if not self.training.prepare_replays([step.batch for step in suspects]):
             return False
         self.ordinary, self.hardest = self.training.probe_batches(self.batch_size, self.plan.seed, self.hard)
-        self._fixed = None
+        self.first_steps, self._fixed = self.steps(self.start), None
         return True
 
     def steps(self, start: Snapshot, number: int = 0) -> list[BatchStep]:
@@ -144,9 +145,7 @@ class Probes:
         return True
 
     def at_first_weights(self) -> Ending | None:
-        steps = self.steps(self.start)
-        if self.plan.brief:
-            steps = steps[:BRIEF_PROBES]
+        steps = self.first_steps[:BRIEF_PROBES] if self.plan.brief else self.first_steps
         self.reporter.doing(f"comparing {len(steps)} batches with fp32, at the first weights")
         ending = self.probe(steps)
         if ending is None:

@@ -199,7 +199,8 @@ class Trial:
         if self._looked:
             return None
         probes, plan = self.probes, self.plan
-        ending = own_loop.can_be_judged(probes) if plan.measure or plan.probe else None
+        # A brief look follows a trial of the same loop.
+        ending = own_loop.can_be_judged(probes) if (plan.measure or plan.probe) and not plan.brief else None
         for file in self.guard_files:
             ending = ending or probes.saved_step(self.training.saved_step(file))
         if plan.probe and not plan.seen_before:

@@ -218,3 +218,38 @@ def test_a_sigkill_takes_the_training_with_it(tmp_path):
         assert Path(f"/proc/{int(running.stdout.readline())}").exists()
         running.send_signal(signal.SIGKILL)
         running.communicate(timeout=60)  # the pipe closes only when the last process that holds it has ended
+
+
+SLOW_AUTOGRAD_THREAD = """
+import contextvars, threading, time, torch
+
+class Held:
+    def __del__(self, sleep=time.sleep):
+        if threading.current_thread() is not threading.main_thread():
+            busy.append(True)
+            sleep(0.03)
+
+class SlowShutdown:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.5)
+
+def backward(loss):
+    contextvars.ContextVar("held").set(Held())
+    loss.backward()
+
+model, busy, last = torch.nn.Linear(4, 1).cuda(), [], SlowShutdown()
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+for step in range(5000):
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(torch.randn(3, 4).cuda()).float().square().mean()
+    optimizer.zero_grad()
+    contextvars.copy_context().run(backward, loss)
+    optimizer.step()
+    if busy:
+        break
+"""
+
+
+def test_a_run_that_ends_while_autograds_thread_is_busy_does_not_abort(project):
+    done = run(project(SLOW_AUTOGRAD_THREAD), "train.py", watched=True)
+    assert done.returncode == 0, done.stderr

@@ -75,14 +75,14 @@ class Sites:
         # A closure that a step makes anew is no place for a region: a training would start without it.
         self._closures = functions.live_closures()
         self._interned: dict[tuple[Any, ...], Site] = {}
+        self._by_instructions: dict[tuple[Any, ...], tuple[Site, list[CodeType]]] = {}  # the code keeps its ids its own
 
     def here(self) -> Site:
-        return self.of_stack(_stack(inspect.currentframe()))
+        return self._running(up_to_file=None)
 
     def in_hook(self) -> Site:
         """During a backward pass: the user's code that the pass has called, and not the code that began the pass."""
-        frames = _stack(inspect.currentframe())
-        return self.of_stack(takewhile(lambda entry: entry[0].f_code.co_filename != torch.autograd.__file__, frames))
+        return self._running(up_to_file=torch.autograd.__file__)
 
     def of_error(self, error: BaseException) -> Site:
         return self.of_stack(reversed(list(walk_tb(error.__traceback__))))
@@ -94,8 +94,7 @@ class Sites:
         for frame, line in frames:
             code = frame.f_code
             if code is _MODULE_CALL:
-                module = id(frame.f_locals.get("self"))
-                if path := self._paths.get(module, LATER if module in self._unnamed else None):
+                if path := self._path_of_module_in(frame):
                     chain.append(path)
                     key.append(path)
             elif code is self._outermost:
@@ -107,6 +106,29 @@ class Sites:
         if site is None:
             site = self._interned[tuple(key)] = _from_chain(chain, self._closures)
         return site
+
+    def _running(self, up_to_file: str | None) -> Site:
+        """This runs for every operator. Python is slow to find a frame's line, so its instruction stands for that."""
+        frames: list[FrameType] = []
+        key: list[Any] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (code := frame.f_code) is not self._outermost and code.co_filename != up_to_file:
+            if code is _MODULE_CALL:
+                frames.append(frame)
+                key.append(self._path_of_module_in(frame))
+            elif is_users(code.co_filename):
+                frames.append(frame)
+                key += id(code), frame.f_lasti
+            frame = frame.f_back
+        known = self._by_instructions.get(tuple(key))
+        if known is None:
+            site = self.of_stack((frame, frame.f_lineno) for frame in frames)
+            known = self._by_instructions[tuple(key)] = site, [frame.f_code for frame in frames]
+        return known[0]
+
+    def _path_of_module_in(self, frame: FrameType) -> str | None:
+        module = id(frame.f_locals.get("self"))
+        return self._paths.get(module, LATER if module in self._unnamed else None)
 
 
 def line_here() -> Site:

@@ -20,6 +20,8 @@ from amptune.jobs.launchers.gpus import visible_gpus as visible_gpus
 from amptune.jobs.launchers.protocol import Running
 from amptune.study.records import Machine
 
+POLL_SECONDS = 0.1  # between two looks at a running job's files; the end of a rank is heard of at once
+
 
 class LocalLauncher:
     """Forks jobs from a warm server. Each of `jobs` slots has its own GPUs, or its share of the cores."""
@@ -48,6 +50,7 @@ class LocalLauncher:
         )
         self._tickets = itertools.count()
         self._exits: dict[int, int] = {}
+        self._has_exited = threading.Condition()
         self._sending = threading.Lock()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -105,13 +108,20 @@ class LocalLauncher:
             raise AmptuneError(f"the process that starts trials has died; run the command again\n{tail}".strip())
         return self._exits.get(ticket)
 
+    def wait_for_exit(self, tickets: Sequence[int]) -> None:
+        """Of any of these, for a moment at most."""
+        with self._has_exited:
+            self._has_exited.wait_for(lambda: any(ticket in self._exits for ticket in tickets), POLL_SECONDS)
+
     def _listen(self) -> None:
         assert self._server.stdout is not None
         with self._server.stdout as reports:
             for line in reports:
                 with suppress(ValueError):  # something printed while Python started
                     ticket, status = json.loads(line)
-                    self._exits[ticket] = status
+                    with self._has_exited:
+                        self._exits[ticket] = status
+                        self._has_exited.notify_all()
 
     @contextmanager
     def _devices(self, ranks: int) -> Iterator[dict[str, str]]:
@@ -125,9 +135,15 @@ class LocalLauncher:
 class _Forked:
     def __init__(self, launcher: LocalLauncher, tickets: list[int]) -> None:
         self._launcher, self._tickets = launcher, tickets
+        self._running = tickets  # when they were last asked about
 
     def exits(self) -> list[int | None]:
-        return [self._launcher.exit_of(ticket) for ticket in self._tickets]
+        exits = [self._launcher.exit_of(ticket) for ticket in self._tickets]
+        self._running = [ticket for ticket, status in zip(self._tickets, exits) if status is None]
+        return exits
+
+    def wait(self) -> None:
+        self._launcher.wait_for_exit(self._running)
 
     def dump_stacks(self) -> None:
         for ticket in self._tickets:

@@ -13,7 +13,7 @@ class Lost(Exception):
 
 
 class Running(Protocol):
-    """It may have a `poll_seconds`, to be asked less often than a hundred times a second."""
+    """It is asked a hundred times a second, unless it has a `poll_seconds`, or a `wait()` to call in between."""
 
     def exits(self) -> list[int | None]:
         """Each rank's exit status, negative for a signal, None while it runs. May raise `Lost`."""

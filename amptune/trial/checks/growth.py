@@ -33,7 +33,7 @@ def check_headroom(
         if not near and plan.seen_before:
             return None
         with parked(optimizers):
-            if ending := probes.probe(probes.steps(probes.start), silent=False):
+            if ending := probes.probe(probes.first_steps, silent=False):
                 return ending
         first = probes.compared
     trend = _trend(first, trained, others, length)

@@ -18,7 +18,7 @@ def can_be_judged(probes: Probes) -> Ending | None:
     if training.mode.half and probes.measured.get("half_share") == 0 and not training.settings.fp32:
         where = "does it switch autocast off?" if training.backend.emulated else "does it put its model on the GPU?"
         return explain.no_evidence(f"no operator of the script ran in {training.mode.name}: {where}")
-    steps = probes.steps(probes.start)[:ORDINARY_PROBES]
+    steps = probes.first_steps[:ORDINARY_PROBES]
     mistake = scaling_mistake(probes)  # first, since its replays may show that the steps repeat
     twins = probes.twins
     checked = steps[: 2 if training.follower.own_scaler and not training.has_masters else 1]
@@ -35,7 +35,7 @@ def scaling_mistake(probes: Probes, error: BaseException | None = None) -> Endin
     training = probes.training
     if not isinstance(training, ScriptTraining) or training.follower.own_scaler is None:
         return None
-    steps = probes.steps(probes.start)[:2]
+    steps = probes.first_steps[:2]
     if training.has_masters:  # the loop is then DeepSpeed's
         finding = engine_settings.loss_scale(training, steps)
         return Ending("diverged", finding) if finding else None
@@ -59,5 +59,5 @@ def warn_of_skipped_steps(probes: Probes) -> None:
         if training.has_masters:
             return
         with training.checking("what the loop does after a step that the scaler skips"):
-            for warning in loop_mistakes.moves_on_a_skipped_step(training, probes.steps(probes.start)[0]):
+            for warning in loop_mistakes.moves_on_a_skipped_step(training, probes.first_steps[0]):
                 probes.warnings[warning.message] = warning

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from amptune.diagnosis.headroom import GROWTH
 from amptune.judge.losses import Change
@@ -21,11 +22,10 @@ def has_settled(probes: Probes, watch: Watch, stretch: int) -> bool:
 
 def _values_are_flat(probes: Probes) -> bool:
     training = probes.training
-    now_at = replace(training.snapshot(), random=probes.start.random)  # the same dropout
-    first, now = (
-        probes.twins.compare(probes.steps(start)[0], training.added_regions, silent=False)
-        for start in (probes.start, now_at)
-    )
+    compare = partial(probes.twins.compare, regions=training.added_regions, silent=False)
+    untrained = probes.untrained.get(probes.cure.regions)
+    first = untrained[0] if untrained else compare(probes.first_steps[0])
+    now = compare(probes.steps(replace(training.snapshot(), random=probes.start.random))[0])  # the same dropout
     probes.forget_steps()
     if first.hard or now.hard or not first.peaks:
         return False
