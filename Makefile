@@ -90,9 +90,11 @@ bench: .venv/extras .envs/mmdet/ready
 bench-gpu: .venv/ready
 	$(BIN)/python -m benchmarks.gpu
 
+# pip compiles no editable package, and the tests start thousands of processes.
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "$(TORCH)" -e ".[dev]"
+	$(BIN)/python -m compileall -q amptune
 	touch $@
 
 .venv/extras: .venv/ready
@@ -124,5 +126,6 @@ VERSIONS := -c "import numpy, torch; print(numpy.__version__, torch.__version__)
 	$(@D)/bin/python $(VERSIONS) > $(@D)/versions-before
 	$(@D)/bin/python -m pip install -q -e ".[test]"
 	$(if $(PIP_$*),$(@D)/bin/python -m pip install -q --no-deps $(PIP_$*))
+	$(@D)/bin/python -m compileall -q amptune
 	$(@D)/bin/python $(VERSIONS) | diff $(@D)/versions-before -
 	touch $@

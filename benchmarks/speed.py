@@ -11,12 +11,13 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from importlib.util import find_spec
-from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -72,21 +73,22 @@ options = {"per_device_train_batch_size": 4, "learning_rate": 1e-4, "max_steps":
 arguments = TrainingArguments("out", fp16=torch.cuda.is_available(), report_to=[], save_strategy="no", **options)
 Trainer(model, arguments, train_dataset=data).train()
 """
-# Says at each update how much CPU time has gone, with the allocator set as in a trial.
+# Says at each update how much CPU time has gone, and waits to be asked for the next. The allocator is set as in a trial.
 PLAIN = """
 import ctypes, os, runpy, sys, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-def note(*call, left=[{steps}]):
-    print("CPU", time.process_time(), flush=True)
-    left[0] -= 1
-    left[0] or os._exit(0)
+def note(*call):
+    print("\\nCPU", time.process_time(), flush=True)
+    sys.stdin.readline() or os._exit(0)
 
 ctypes.CDLL(None).mallopt(-4, 0), ctypes.CDLL(None).mallopt(-1, 2**31 - 1)
 register_optimizer_step_post_hook(note)
 sys.argv = {words}
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+WARM_UP, TIMED_STEPS = 3, 7
+REST = 10  # times its own length, between two plain steps that are taken beside a search
 _UNITS = {"s": 1, "min": 60, "h": 3600}
 
 
@@ -155,38 +157,77 @@ def write_project(name: str, form: str, folder: Path) -> list[str]:
     return words
 
 
-def plain(words: list[str], folder: Path, before: str = "") -> tuple[float, float]:
-    """The CPU seconds of its start-up, and of one step."""
-    code = before + PLAIN.format(words=words, steps=8)
-    said = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, check=True).stdout
-    ends = list(map(float, re.findall(r"CPU ([\d.]+)", said)))
-    step = statistics.median(later - earlier for earlier, later in pairwise(ends))
-    return ends[0] - step, step
+class Plain:
+    """The plain training, a step at a time. A machine's speed wanders, so it takes turns with what is measured."""
+
+    def __init__(self, words: list[str], folder: Path, before: str = "") -> None:
+        command = [sys.executable, "-c", before + PLAIN.format(words=words)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(command, cwd=folder, text=True, bufsize=1, **pipes)
+        self._ends = (float(line.split()[1]) for line in self._process.stdout if line.startswith("CPU "))
+        self._latest = first = next(self._ends)
+        self.start_up = first - min(self.step() for _ in range(WARM_UP))
+
+    def step(self) -> float:
+        self._process.stdin.write("\n")
+        before, self._latest = self._latest, next(self._ends)
+        return self._latest - before
+
+    @contextmanager
+    def stepping_now_and_then(self) -> Iterator[list[float]]:
+        steps, over = [self.step()], threading.Event()
+
+        def go_on() -> None:
+            while not over.wait(REST * steps[-1]):
+                steps.append(self.step())
+
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(go_on)
+            try:
+                yield steps
+            finally:
+                over.set()
+            running.result()
+        steps.append(self.step())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def emulated_step(plain: Plain, words: list[str], folder: Path) -> str:
+    with closing(Plain(words, folder, EMULATED)) as emulated:
+        ratio = statistics.median(emulated.step() / plain.step() for _ in range(TIMED_STEPS))
+    return f"an emulated step takes {ratio:.2f}"
+
+
+def answer(plain: Plain, what: str, folder: Path) -> str:
+    before = cpu_seconds([os.getpid()]) - time.process_time() + plain.start_up
+    with plain.stepping_now_and_then() as steps, closing(Clock()) as clock:
+        if what == "quick":
+            result = amptune.diagnose(folder / "base.yaml", quick=True, progress=clock, launcher=clock)
+        else:
+            result = amptune.search(folder / "base.yaml", folder / "study", progress=clock, launcher=clock)
+        wall, total = time.time() - clock.began, clock.seconds() - before
+        clock.parts["the coordinator"] = time.process_time()
+        clock.parts["the server's imports"] = total + plain.start_up - clock.parts.total()
+    step = statistics.fmean(steps)
+    figures = [f"{result.status} in {total / step:.0f} steps of {step:.2f} s (start-up {plain.start_up / step:.0f})"]
+    if clock.first_finding:
+        figures.append(f"first finding {(clock.first_finding - before) / step:.0f}")
+    if what == "search":
+        figures.append(f"trained for {result.tested.steps}, with {len(result.patches)} patch(es)")
+    figures.append(f"estimate {clock.estimate / wall:.2f} of the time")
+    figures.append(", ".join(f"{part} {seconds / step:.0f}" for part, seconds in clock.parts.most_common()))
+    return "; ".join(figures)
 
 
 def main(name: str, form: str, what: str = "search") -> None:
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         words = write_project(name, form, folder)
-        start_up, step = plain(words, folder)
-        if what == "step":
-            print(f"RESULT {name} {form}: an emulated step takes {plain(words, folder, EMULATED)[1] / step:.2f}")
-            return
-        before = cpu_seconds([os.getpid()]) - time.process_time() + start_up
-        with closing(Clock()) as clock:
-            if what == "quick":
-                result = amptune.diagnose(folder / "base.yaml", quick=True, progress=clock, launcher=clock)
-            else:
-                result = amptune.search(folder / "base.yaml", folder / "study", progress=clock, launcher=clock)
-            wall, total = time.time() - clock.began, clock.seconds() - before
-            clock.parts["the coordinator"] = time.process_time()
-            clock.parts["the server's imports"] = total + start_up - clock.parts.total()
-    figures = [f"{result.status} in {total / step:.0f} steps of {step:.2f} s (start-up {start_up / step:.0f})"]
-    figures += [f"first finding {(clock.first_finding - before) / step:.0f}"] if clock.first_finding else []
-    figures += [f"{len(result.patches)} patch(es)"] if result.patches else []
-    figures += [f"estimate {clock.estimate / wall:.2f} of the time"]
-    figures += [", ".join(f"{part} {seconds / step:.0f}" for part, seconds in clock.parts.most_common())]
-    print(f"RESULT {name} {form} {what}: {'; '.join(figures)}", flush=True)
+        with closing(Plain(words, folder)) as plain:
+            figures = emulated_step(plain, words, folder) if what == "step" else answer(plain, what, folder)
+    print(f"RESULT {name} {form} {what}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

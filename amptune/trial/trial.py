@@ -24,9 +24,10 @@ from amptune.training.events import Course, KnownFault
 from amptune.training.script.training import ScriptTraining
 from amptune.training.training import Training
 from amptune.trial import explain
-from amptune.trial.checks import drift, footprint, growth, own_loop, settled
+from amptune.trial.checks import drift, footprint, growth, own_loop
 from amptune.trial.checks.unmoved import Unmoved
 from amptune.trial.checks.updates import Updates
+from amptune.trial.early_end import EarlyEnd
 from amptune.trial.explain import Ending
 from amptune.trial.fixed_batches import FixedBatches
 from amptune.trial.probes import Probes
@@ -96,7 +97,7 @@ class Trial:
         self.probes.measured.pop("ranges", None)
         self.probes.evidence = Evidence()
         self.probes.forget_steps()
-        self._length, self._may_end_early = plan.steps, True
+        self._end = EarlyEnd(self.probes, self.watch)
         return self.run()
 
     def _run(self) -> Ending | None:
@@ -144,13 +145,12 @@ class Trial:
         self.watch.before_update = self._before_update
         self._early: list[Snapshot] = []  # the weights a few steps in
         self._steps = self._suspects = 0
-        self._length = plan.steps  # unless it is seen to have settled
-        self._may_end_early = plan.begins_as is not None and plan.probe
+        self._end = EarlyEnd(self.probes, self.watch)
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        self._unmoved.note(optimizer, self.watch.number, self._length)
+        self._unmoved.note(optimizer, self.watch.number, self._end.length)
         if self.plan.probe and self.training.rank is None:
-            self._updates.note(optimizer, self.watch.number, self._length)
+            self._updates.note(optimizer, self.watch.number, self._end.length)
 
     # The stages.
 
@@ -218,11 +218,11 @@ class Trial:
             if isinstance(fixed, Ending):
                 return fixed
             watch.fixed = fixed
-        while not watch.over and watch.number < self._length:
+        while not watch.over and watch.number < self._end.length:
+            self._end.before_step()
             ending = self._advance()
             if ending or self.probes.cure.regions != before:
                 return ending
-            self._end_if_settled()
         if bad := watch.bad_state():
             return self._explain(bad)
         if not watch.made and (watch.skipped or training.owns_loop):
@@ -230,7 +230,7 @@ class Trial:
                 f"no weight changed: the scaler skipped {len(watch.skipped)} updates, and any other had a rate of 0"
             )
             return explain.no_evidence(message, "let it train for longer" if watch.over else "raise budget.steps")
-        if watch.number < self._length and training.later is None:
+        if watch.number < self._end.length and training.later is None:
             training.untested["length"] = f"more than {watch.number} steps: the script then ends"
         if watch.course.timed:
             self.probes.measured.update(watch.pace.speed(training.settings.batch_size * training.batches_a_step))
@@ -239,24 +239,10 @@ class Trial:
         with footprint.parked(training.optimizers):
             return self._note_losses(watch.fixed) or self._unmoved.ending()
 
-    def _end_if_settled(self) -> None:
-        """Asked after each half of a trial's length beyond the first trial. The last step is still to come."""
-        first, number = self.plan.begins_as or 0, self.watch.number + 1
-        stretch = first // 2
-        is_due = stretch >= growth.SHORTEST_STRETCH and first < number < self._length and not (number - first) % stretch
-        if self._may_end_early and is_due and self.training.rank is None:
-            with self.training.checking("whether the training had settled"), footprint.parked(self.training.optimizers):
-                if settled.has_settled(self.probes, self.watch, stretch):
-                    self._length = number
-
     def _train_on_if_in_doubt(self) -> Ending | None:
-        """What the probes have seen at an early end may need the whole length after all."""
-        probes = self.probes
-        needs_fp32 = probes.measured.get("suspect") or "blank_loss" in probes.measured
-        in_doubt = needs_fp32 or probes.warnings.get("drift") or self.watch.number > self._length
-        if self._length == self.plan.steps or not in_doubt:
+        if not self._end.take_back_if_in_doubt():
             return None
-        self._length, self._may_end_early, before = self.plan.steps, False, probes.cure.regions
+        probes, before = self.probes, self.probes.cure.regions
         probes.forget_steps()
         ending = self._train()
         return ending if ending or probes.cure.regions != before else self._probe_trained()
@@ -267,7 +253,7 @@ class Trial:
         if not (self.plan.probe and self.plan.steps):
             return None
         trained = replace(training.snapshot(), random=probes.start.random)  # the same dropout, for the trend
-        steps = probes.steps(trained, self._length)
+        steps = probes.steps(trained, self._end.length)
         # A longer trial that goes on from this one ends with all of them.
         compared_now = steps[:BRIEF_PROBES] if self.can_go_on and not before else steps
         self.reporter.doing(f"comparing {len(compared_now)} batches with fp32, at the trained weights")
@@ -283,7 +269,7 @@ class Trial:
         if ending or probes.cure.regions != before:
             return ending
         if training.mode.half == "float16":
-            ending = growth.check_headroom(probes, self.watch, compared_now, compared, swept, self._length)
+            ending = growth.check_headroom(probes, self.watch, compared_now, compared, swept, self._end.length)
             self.can_go_on = self.can_go_on and self.watch.number == self._steps
         if ending or probes.cure.regions != before:
             return ending
@@ -382,7 +368,7 @@ class Trial:
             self.training.untested["learning"] = f"whether {broken} improved: it is not finite on some fixed batches"
         before = {name: fixed.before[name] for name in after}
         self.probes.measured.update(loss_before=before, loss_after=after)
-        if self._length < self.plan.steps:  # an earlier trial's, which would be taken for doubt about this one
+        if self._end.length < self.plan.steps:  # an earlier trial's, which would be taken for doubt about this one
             self.probes.measured.pop("blank_loss", None)
         change = Change(before, after, {name: self.training.settings.weight(name) for name in after})
         if self.plan.nudge is not None or all(change.of_term(name).falls_plainly for name in after):

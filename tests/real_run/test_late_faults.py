@@ -227,7 +227,7 @@ class Held:
     def __del__(self, sleep=time.sleep):
         if threading.current_thread() is not threading.main_thread():
             busy.append(True)
-            sleep(0.03)
+            sleep(0.08)
 
 class SlowShutdown:
     def __del__(self, sleep=time.sleep):

@@ -42,9 +42,16 @@ def main() -> None:
     freeze_heap()
     children: dict[int, int] = {}  # process id -> ticket
     pending = b""
+    wakeups, waker = os.pipe()  # a child that ends wakes the loop up
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
+    signal.signal(signal.SIGCHLD, lambda number, frame: None)
     try:
         while True:
-            if select.select([0], [], [], 0.005 if children else None)[0]:
+            ready = select.select([0, wakeups], [], [])[0]
+            if wakeups in ready:
+                os.read(wakeups, 1 << 16)
+            if 0 in ready:
                 if not (received := os.read(0, 1 << 16)):
                     return
                 *lines, pending = (pending + received).split(b"\n")
@@ -102,6 +109,8 @@ def _become_worker(request: dict[str, Any]) -> NoReturn:
     status = 1
     try:
         gc.enable()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
         os.setpgid(0, 0)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,98 @@
+"""A confirmation ends early once nothing in it is on its way anywhere but down."""
+
+import math
+from dataclasses import replace
+
+from amptune.diagnosis import headroom
+from amptune.diagnosis.headroom import GROWTH, Peaks
+from amptune.diagnosis.replay.model_step import Snapshot
+from amptune.diagnosis.step import Replay
+from amptune.diagnosis.trace.tracer import Tracer
+from amptune.judge.losses import Change
+from amptune.trial.checks.footprint import parked
+from amptune.trial.checks.growth import SHORTEST_STRETCH
+from amptune.trial.probes import Probes
+from amptune.trial.watch import Watch
+
+
+class EarlyEnd:
+    """Holds the length of a training. It is asked after each stretch, which is half a trial, beyond the first trial."""
+
+    def __init__(self, probes: Probes, watch: Watch) -> None:
+        plan = probes.plan
+        self.probes, self.watch, self.length = probes, watch, plan.steps
+        self._first_trial = plan.begins_as or 0
+        self._stretch = self._first_trial // 2
+        can_be_replayed = plan.probe and probes.training.rank is None
+        # Half weights are always held against a training in fp32, of the whole length.
+        self._is_allowed = (
+            can_be_replayed and self._stretch >= SHORTEST_STRETCH and not plan.settings.mode.rounds_updates
+        )
+        self._peaks: dict[int, Peaks] = {}  # by the length at which they were taken
+
+    def before_step(self) -> None:
+        """It may make this step the last."""
+        training, number = self.probes.training, self.watch.number
+        if not (self._is_allowed and self._first_trial <= number < self.length - 1):
+            return
+        if number > self._first_trial and (number + 1 - self._first_trial) % self._stretch:
+            return
+        with training.checking("whether the training had settled"), parked(training.optimizers):
+            if number == self._first_trial:
+                self._peaks[number] = self._peaks_at(training.snapshot())
+            elif self._gradients_are_flat() and self._values_are_flat(number + 1) and self._has_learned():
+                self.length = number + 1
+
+    def take_back_if_in_doubt(self) -> bool:
+        """What the probes have seen at an early end may need the whole length after all."""
+        probes = self.probes
+        needs_fp32 = probes.measured.get("suspect") or "blank_loss" in probes.measured
+        in_doubt = needs_fp32 or probes.warnings.get("drift") or self.watch.number > self.length
+        if self.length == probes.plan.steps or not in_doubt:
+            return False
+        self.length, self._is_allowed = probes.plan.steps, False
+        return True
+
+    def _gradients_are_flat(self) -> bool:
+        norms, stretch = self.watch.gradient_norms, self._stretch
+        earlier, later = norms[-2 * stretch : -stretch], norms[-stretch:]
+        return bool(earlier) and all(map(math.isfinite, (*earlier, *later))) and max(later) <= GROWTH * max(earlier)
+
+    def _values_are_flat(self, length: int) -> bool:
+        """Since the first weights, or over the latest stretch: many values jump at first, and then stay."""
+        probes = self.probes
+        now = self._peaks[length] = self._peaks_at(probes.training.snapshot())
+        if _is_flat(self._peaks.get(length - self._stretch, {}), now, math.sqrt(GROWTH)):
+            return True
+        if 0 not in self._peaks:
+            self._peaks[0] = self._peaks_at(probes.start)
+        return _is_flat(self._peaks[0], now, GROWTH)
+
+    def _peaks_at(self, snapshot: Snapshot) -> Peaks:
+        """Always on the same batch, with the same dropout. There are none if the forward pass fails."""
+        step = self.probes.steps(replace(snapshot, random=self.probes.start.random))[0]
+        trace = Tracer(step.sites)
+        return headroom.peaks(trace) if step.run(Replay(self.probes.training.mode, watch=trace)).forward_ok else {}
+
+    def _has_learned(self) -> bool:
+        """So plainly that the judge will not ask for the same training in fp32, which would be of another length."""
+        training, fixed = self.probes.training, self.watch.fixed
+        if fixed is None or not fixed.finite:
+            return False
+        before, after = fixed.before, fixed.losses()
+        if before.keys() != after.keys():
+            return False
+        change = Change(before, after, {name: training.settings.weight(name) for name in after})
+        return all(change.of_term(name).falls_plainly for name in after)
+
+
+def _is_flat(before: Peaks, now: Peaks, growth: float) -> bool:
+    if not (before and now):
+        return False
+    top = max(before.values())
+    for site, size in now.items():
+        was = before.get(site, size)
+        # A small one may have grown, if by growing as much again it would not pass the model's largest.
+        if size > growth * was and size * size / was > top:
+            return False
+    return True
