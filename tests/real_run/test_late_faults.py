@@ -221,13 +221,14 @@ def test_a_sigkill_takes_the_training_with_it(tmp_path):
 
 
 SLOW_AUTOGRAD_THREAD = """
-import contextvars, threading, time, torch
+import contextvars, os, threading, time, torch
 
 class Held:
     def __del__(self, sleep=time.sleep):
         if threading.current_thread() is not threading.main_thread():
             busy.append(True)
             sleep(0.08)
+            busy.pop()
 
 class SlowShutdown:
     def __del__(self, sleep=time.sleep):
@@ -235,16 +236,19 @@ class SlowShutdown:
 
 def backward(loss):
     contextvars.ContextVar("held").set(Held())
+    loss.register_hook(lambda gradient: os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0)))
     loss.backward()
 
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # on one core, that thread then comes last
 model, busy, last = torch.nn.Linear(4, 1).cuda(), [], SlowShutdown()
 optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-for step in range(5000):
+for step in range(100):
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(torch.randn(3, 4).cuda()).float().square().mean()
     optimizer.zero_grad()
     contextvars.copy_context().run(backward, loss)
     optimizer.step()
+    time.sleep(0.005)
     if busy:
         break
 """
