@@ -160,7 +160,7 @@ class Budget(Section):
     trials: Count = 20
     """How many trials may repair or map. Controls, examinations and the confirmation come on top."""
     steps: Count = 50
-    """The length of a trial. The confirmation runs three times as long."""
+    """The length of a trial. The confirmation runs up to three times as long."""
     minutes: Positive | None = None
     """The time for one whole invocation, which is planned to fit."""
     memory_gb: Positive | None = None

@@ -9,6 +9,9 @@ from amptune.study.records import Finding, Nudge, Outcome, Record, Stage, TrialR
 ORDINARY_PROBES = 4  # batches that are compared with their twins, besides the hard ones
 BRIEF_PROBES = 2
 WARMUP_SHARE = 0.4  # of a trial, at most, goes on the warm-up; the rest is spent at the peak rate
+SHORTEST_STRETCH = (
+    20  # steps over which a value can be called flat; momentum of 0.9 carries a jump on for about as long
+)
 
 
 def warmup_steps(trial_steps: int) -> int:
@@ -47,6 +50,12 @@ class Plan(Record):
         implied = {"measure", "true_fp32", "seen_before", "budgeted", "candidate", "repairs", "margin"}
         text = json.dumps(self.model_dump(mode="json", exclude_defaults=True, exclude=implied), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def may_end_early(self) -> bool:
+        """Half weights are always held against a training in fp32, which has the whole length."""
+        is_long_enough = (self.begins_as or 0) // 2 >= SHORTEST_STRETCH
+        return self.probe and is_long_enough and not self.settings.mode.rounds_updates
 
     def ended(self, outcome: Outcome, *findings: Finding, steps: int = 0) -> TrialRecord:
         """The record of a trial that left none of its own."""

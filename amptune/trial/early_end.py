@@ -10,7 +10,6 @@ from amptune.diagnosis.step import Replay
 from amptune.diagnosis.trace.tracer import Tracer
 from amptune.judge.losses import Change
 from amptune.trial.checks.footprint import parked
-from amptune.trial.checks.growth import SHORTEST_STRETCH
 from amptune.trial.probes import Probes
 from amptune.trial.watch import Watch
 
@@ -23,11 +22,7 @@ class EarlyEnd:
         self.probes, self.watch, self.length = probes, watch, plan.steps
         self._first_trial = plan.begins_as or 0
         self._stretch = self._first_trial // 2
-        can_be_replayed = plan.probe and probes.training.rank is None
-        # Half weights are always held against a training in fp32, of the whole length.
-        self._is_allowed = (
-            can_be_replayed and self._stretch >= SHORTEST_STRETCH and not plan.settings.mode.rounds_updates
-        )
+        self._is_allowed = plan.may_end_early and probes.training.rank is None
         self._peaks: dict[int, Peaks] = {}  # by the length at which they were taken
 
     def before_step(self) -> None:

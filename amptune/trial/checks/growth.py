@@ -10,13 +10,13 @@ from amptune.diagnosis.headroom import HORIZON, LIMIT, REGION_BELOW, TREND_BELOW
 from amptune.diagnosis.trace.sites import Site
 from amptune.diagnosis.twin import Comparison
 from amptune.runtime.monkeypatch import temporarily
+from amptune.study.plan import SHORTEST_STRETCH
 from amptune.training.training import BatchStep
 from amptune.trial.checks.footprint import parked
 from amptune.trial.explain import Ending
 from amptune.trial.probes import Probes
 from amptune.trial.watch import Watch
 
-SHORTEST_STRETCH = 20  # steps; momentum of 0.9 carries a jump on for about as long
 STRETCHES = 5  # the first of which is the trial
 
 Comparisons = Sequence[Comparison]

@@ -32,6 +32,11 @@ class Forecast:
             before = plan
         return total
 
+    def likely_saving(self, plans: Iterable[Plan]) -> float:
+        """A confirmation that may end early takes from 1.5 to 3 trials' length. Two is within 1.5 times of both."""
+        early = (plan for plan in plans if plan.may_end_early and plan.ranks == 1)
+        return sum(self.rest(plan, 0) - self.rest(plan, plan.begins_as or 0) for plan in early)
+
     def opening(self, plan: Plan) -> float:
         """Before its first training step."""
         probes = BRIEF_PROBES if plan.brief else self._batches()

@@ -58,7 +58,9 @@ class Narrator:
             self.progress.say(doing)
 
     def estimate(self, unless: str) -> None:
-        self.progress.say(f"this will take about {in_words(self._elapsed() + self._left())} in all, unless {unless}")
+        saving = self.forecast.likely_saving(self.expected) if self.forecast else 0.0
+        seconds = self._elapsed() + self._left() - saving
+        self.progress.say(f"this will take about {in_words(seconds)} in all, unless {unless}")
 
     def started(self, number: int, plan: Plan) -> None:
         self._running[number] = _Running(plan)
