@@ -146,7 +146,8 @@ def write_project(name: str, form: str, folder: Path) -> list[str]:
         subjects.full_retinanet(folder, int(name.partition("-")[2]), {}, subjects.ONE_IMAGE)
         shutil.copy(Path(find_spec("mmdet").origin).parent / ".mim" / "tools" / "train.py", folder)
         workload = {"kind": "mmdet", "config": "retinanet.py", "command": "python train.py retinanet.py --amp"}
-        words += ["retinanet.py", "--cfg-options", "optim_wrapper.type=OptimWrapper"]
+        only_steps = ["train_cfg.max_epochs=999", "train_cfg.val_interval=999", "default_hooks.checkpoint.interval=999"]
+        words += ["retinanet.py", "--cfg-options", "optim_wrapper.type=OptimWrapper", *only_steps]
     else:
         build = BUILD.format(name=MODELS[name][0], kind=MODELS[name][1])
         (folder / "train.py").write_text(build + (TRAINER if form == "trainer" else SCRIPT))
@@ -162,7 +163,7 @@ class Plain:
 
     def __init__(self, words: list[str], folder: Path, before: str = "") -> None:
         command = [sys.executable, "-c", before + PLAIN.format(words=words)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, cwd=folder, text=True, bufsize=1, **pipes)
         self._ends = (float(line.split()[1]) for line in self._process.stdout if line.startswith("CPU "))
         self._latest = first = next(self._ends)
