@@ -146,7 +146,8 @@ def write_project(name: str, form: str, folder: Path) -> list[str]:
         subjects.full_retinanet(folder, int(name.partition("-")[2]), {}, subjects.ONE_IMAGE)
         shutil.copy(Path(find_spec("mmdet").origin).parent / ".mim" / "tools" / "train.py", folder)
         workload = {"kind": "mmdet", "config": "retinanet.py", "command": "python train.py retinanet.py --amp"}
-        only_steps = ["train_cfg.max_epochs=999", "train_cfg.val_interval=999", "default_hooks.checkpoint.interval=999"]
+        only_steps = ["train_cfg.max_epochs=999", "default_hooks.checkpoint.interval=999"]
+        only_steps += ["val_cfg=None", "val_dataloader=None", "val_evaluator=None"]
         words += ["retinanet.py", "--cfg-options", "optim_wrapper.type=OptimWrapper", *only_steps]
     else:
         build = BUILD.format(name=MODELS[name][0], kind=MODELS[name][1])

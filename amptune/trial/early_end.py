@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 from amptune.diagnosis import headroom
 from amptune.diagnosis.headroom import GROWTH, Peaks
@@ -23,20 +24,17 @@ class EarlyEnd:
         self._first_trial = plan.begins_as or 0
         self._stretch = self._first_trial // 2
         self._is_allowed = plan.may_end_early and probes.training.rank is None
-        self._peaks: dict[int, Peaks] = {}  # by the length at which they were taken
 
     def before_step(self) -> None:
         """It may make this step the last."""
-        training, number = self.probes.training, self.watch.number
-        if not (self._is_allowed and self._first_trial <= number < self.length - 1):
+        training, length = self.probes.training, self.watch.number + 1
+        if not (self._is_allowed and self._first_trial < length < self.length):
             return
-        if number > self._first_trial and (number + 1 - self._first_trial) % self._stretch:
+        if (length - self._first_trial) % self._stretch:
             return
         with training.checking("whether the training had settled"), parked(training.optimizers):
-            if number == self._first_trial:
-                self._peaks[number] = self._peaks_at(training.snapshot())
-            elif self._gradients_are_flat() and self._values_are_flat(number + 1) and self._has_learned():
-                self.length = number + 1
+            if self._gradients_are_flat() and self._values_are_flat() and self._has_learned():
+                self.length = length
 
     def take_back_if_in_doubt(self) -> bool:
         """What the probes have seen at an early end may need the whole length after all."""
@@ -53,15 +51,23 @@ class EarlyEnd:
         earlier, later = norms[-2 * stretch : -stretch], norms[-stretch:]
         return bool(earlier) and all(map(math.isfinite, (*earlier, *later))) and max(later) <= GROWTH * max(earlier)
 
-    def _values_are_flat(self, length: int) -> bool:
-        """Since the first weights, or over the latest stretch: many values jump at first, and then stay."""
-        probes = self.probes
-        now = self._peaks[length] = self._peaks_at(probes.training.snapshot())
-        if _is_flat(self._peaks.get(length - self._stretch, {}), now, math.sqrt(GROWTH)):
-            return True
-        if 0 not in self._peaks:
-            self._peaks[0] = self._peaks_at(probes.start)
-        return _is_flat(self._peaks[0], now, GROWTH)
+    def _values_are_flat(self) -> bool:
+        """Since the first weights. A sigmoid can be creeping towards 1 while the latest stretch alone looks flat."""
+        first, now = self._first_peaks, self._peaks_at(self.probes.training.snapshot())
+        if not (first and now):
+            return False
+        top = max(first.values())
+        for site, size in now.items():
+            was = first.get(site, size)
+            # A small one may have grown, if by growing as much again it would not pass the model's largest.
+            if size > GROWTH * was and size * size / was > top:
+                return False
+        return True
+
+    @cached_property
+    def _first_peaks(self) -> Peaks:
+        untrained = self.probes.untrained.get(self.probes.cure.regions)
+        return untrained[0].peaks if untrained else self._peaks_at(self.probes.start)
 
     def _peaks_at(self, snapshot: Snapshot) -> Peaks:
         """Always on the same batch, with the same dropout. There are none if the forward pass fails."""
@@ -79,15 +85,3 @@ class EarlyEnd:
             return False
         change = Change(before, after, {name: training.settings.weight(name) for name in after})
         return all(change.of_term(name).falls_plainly for name in after)
-
-
-def _is_flat(before: Peaks, now: Peaks, growth: float) -> bool:
-    if not (before and now):
-        return False
-    top = max(before.values())
-    for site, size in now.items():
-        was = before.get(site, size)
-        # A small one may have grown, if by growing as much again it would not pass the model's largest.
-        if size > growth * was and size * size / was > top:
-            return False
-    return True

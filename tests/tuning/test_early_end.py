@@ -31,14 +31,3 @@ def test_minutes_that_cannot_hold_a_confirmation_give_the_first_look(tmp_path, l
     result = search(tmp_path, launcher, slow, steps=50, minutes=0.9)
     assert (result.status, result.config, blamed(result)) == ("inconclusive", None, {("overflow", "areas")})
     assert "raise budget.minutes" in result.summary and not result.tested.steps
-
-
-def test_values_that_jump_at_first_and_then_stay_do_not_keep_it_going(tmp_path, launcher):
-    jumps = (
-        "with torch.no_grad():\n    if optimizer.param_groups[0].setdefault('jumped', False) is False:\n"
-        "        model.trunk[0].weight.mul_(1.6), model.trunk[2].weight.div_(1.6)\n"
-        "        optimizer.param_groups[0]['jumped'] = True\n"
-    )
-    step = STEP.replace("model(x), y", "model(x), y / 8 + 0.2") + jumps
-    result = search(tmp_path, launcher, usual(step, optimizer=SGD), steps=40)
-    assert (result.status, result.tested.steps) == ("stable", 60)
