@@ -29,6 +29,7 @@ from amptune.study.folder import HELD_BACK, REFUSED, SCRIPT_FILES, STEPS, load, 
 from amptune.study.records import Finding, TrialRecord
 
 POLL_SECONDS = 0.01
+FOR_EDITS = ("libcst.matchers", "libcst.metadata")  # each job of a patch would take a second to import them
 MIN_HANG_SECONDS = 30.0
 UNKNOWN_HANG_SECONDS = 1800.0  # before anything is known of the workload's pace
 SLACK = 20.0  # times the seconds that inspection took to build the workload and step it
@@ -52,7 +53,7 @@ class Supervisor:
 
     def run(self, job: Job, folder: Path, on_poll: Callable[[], None] = lambda: None) -> Reply:
         """For as often as it asks to be run again."""
-        reply = Reply(again=job)
+        reply = Reply(again=job, modules=() if job.edits is None else FOR_EDITS)
         while reply.again is not None:
             if reply.modules and hasattr(self.launcher, "preload"):  # only one with a warm server can
                 self.launcher.preload(reply.modules)
