@@ -2,7 +2,7 @@
 
 MODEL is t5_small, flan_t5_small or distilgpt2, and FORM is task, script or trainer. In mmdet's environment MODEL may be
 retinanet-SIZE, with the FORM script. It counts the CPU time of all processes, less that of one plain start-up.
-`step` gives an emulated fp16 step over the plain one. Run it with OMP_NUM_THREADS=1.
+`step` gives an emulated fp16 step over the plain one, for the healthy text models. Run it with OMP_NUM_THREADS=1.
 """
 
 import os
@@ -224,6 +224,8 @@ def answer(plain: Plain, what: str, folder: Path) -> str:
 
 
 def main(name: str, form: str, what: str = "search") -> None:
+    if what == "step" and name not in ("t5_small", "distilgpt2"):
+        sys.exit(f"{name} needs its cure or its framework to step in fp16: use benchmarks.step_costs")
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         words = write_project(name, form, folder)
