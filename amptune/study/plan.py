@@ -9,9 +9,8 @@ from amptune.study.records import Finding, Nudge, Outcome, Record, Stage, TrialR
 ORDINARY_PROBES = 4  # batches that are compared with their twins, besides the hard ones
 BRIEF_PROBES = 2
 WARMUP_SHARE = 0.4  # of a trial, at most, goes on the warm-up; the rest is spent at the peak rate
-SHORTEST_STRETCH = (
-    20  # steps over which a value can be called flat; momentum of 0.9 carries a jump on for about as long
-)
+# The fewest steps over which a value can be called flat. Momentum of 0.9 carries a jump on for about as long.
+SHORTEST_STRETCH = 20
 
 
 def warmup_steps(trial_steps: int) -> int:
