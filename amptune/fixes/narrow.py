@@ -35,10 +35,11 @@ _REASONS = {
 
 def narrow(cure: Cure, twins: Twins, edits: Sequence[Edit], on_change: Callable[[], None]) -> list[Edit]:
     """`edits`, which are in force already, and those that replace `cure.regions`. Raises if some region has none."""
-    narrower = _Narrower(cure, twins, list(edits), on_change)
+    narrower = _Narrower(cure, twins, edits, on_change)
     for position, region in enumerate(cure.regions):
         if not narrower.do_without(cure.regions[position + 1 :]):
             raise AmptuneError(f"no change to a few statements does what {region} in fp32 does")
+    narrower.drop_needless_changes()
     return narrower.edits
 
 
@@ -56,12 +57,17 @@ def place_at(file: str, line: int) -> Place | None:
 
 
 class _Narrower:
-    def __init__(self, cure: Cure, twins: Twins, edits: list[Edit], on_change: Callable[[], None]) -> None:
-        self.failed, self.twins, self.edits, self.on_change = list(cure.failed), twins, edits, on_change
+    def __init__(self, cure: Cure, twins: Twins, earlier: Sequence[Edit], on_change: Callable[[], None]) -> None:
+        self.failed, self.twins, self.earlier, self.on_change = list(cure.failed), twins, earlier, on_change
+        self.changes: list[list[Edit]] = []  # one for each region that needed edits of its own
         self.share = self.failed[0].share(twins, cure.regions)
         self.regions: Regions = ()
         self.halves, self._watched = Halves(), set[Place]()
         self._tried: dict[frozenset[Edit], tuple[tuple[Blame, ...], float]] = {}
+
+    @property
+    def edits(self) -> list[Edit]:
+        return [*self.earlier, *(edit for change in self.changes for edit in change)]
 
     def do_without(self, regions: Regions) -> bool:
         """Add edits until the steps pass with only these regions."""
@@ -78,8 +84,16 @@ class _Narrower:
         if best is None or best[0] < min(candidates.MIN_HALF_SHARE, self.share - AS_CHEAP):
             return False
         half = self.twins.mode.name.rpartition("-")[2] if self.twins.mode.half else "half precision"
-        self.edits += commented(best[1], _REASONS[blames[0].kind].format(half=half))
+        self.changes.append(commented(best[1], _REASONS[blames[0].kind].format(half=half)))
         return True
+
+    def drop_needless_changes(self) -> None:
+        """A change to a class reaches all its instances, and so may do the work of an earlier change too."""
+        for change in self.changes[:-1]:
+            before = self.changes
+            self.changes, self._tried = [other for other in before if other is not change], {}
+            if self._try([])[0]:
+                self.changes = before
 
     def _cures(self, blames: Sequence[Blame]) -> Iterator[list[Edit]]:
         """From the smallest kind of change to the largest."""

@@ -266,3 +266,20 @@ def keep_large(boxes):
 def post_processing():
     """Only inference filters its boxes, by their area in pixels."""
     return task(mlp(16, 96, 4), regression(), evaluate=lambda model, batch: keep_large(model(batch[0])))
+
+
+class Doubled(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.project, self.norm = nn.Linear(16, 16), nn.LayerNorm(16)
+        nn.init.eye_(self.project.weight).data *= size
+
+    def forward(self, x):
+        projected = self.project(torch.tanh(20 * x))
+        doubled = projected + projected
+        return self.norm(doubled)
+
+
+def sum_then_projection():
+    """The first block overflows in its sum, and the second in its projection."""
+    return task(Around(nn.Sequential(Doubled(45_000), Doubled(90_000))), regression())

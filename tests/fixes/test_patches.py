@@ -120,6 +120,13 @@ def test_git_applies_the_patch_and_no_allowlist_is_then_needed(patched, tmp_path
     assert amptune.diagnose(spec, launcher=launcher).status == "stable"
 
 
+def test_an_edit_is_left_out_once_a_later_one_does_its_work_too(patched):
+    _, result = patched("overflowing:sum_then_projection")
+    (patch,) = result.patches
+    assert len(result.config.fp32) == 2 and patch.text.count("# In fp16 this overflows.") == 1
+    assert "+        doubled" not in patch.text
+
+
 def test_a_search_that_resumes_keeps_its_patch_and_tests_nothing_again(patched, tmp_path):
     _, first = patched("overflowing:silent_normaliser")
     shutil.rmtree(tmp_path / "study/jobs/patch")
