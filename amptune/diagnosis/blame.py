@@ -13,12 +13,12 @@ from amptune.diagnosis.trace.sites import Site
 from amptune.diagnosis.trace.tracer import NonFinite, Op, Tracer
 from amptune.emulation.backend import half_dtype
 from amptune.formats.modes import Mode
+from amptune.runtime.compat import HALF_NAMES
 from amptune.study.records import Finding
 
 PRODUCERS = 4  # upstream places that are tried as regions too
 WAY_BACK = 24  # operators, from the one that lost digits hurt to the one that lost them
 
-_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _BESIDE = "beside another fault in the same step"
 
 
@@ -58,7 +58,7 @@ class Blame:
 def for_nonfinite(origin: NonFinite, half: Traced, twin: Traced, mode: Mode, alone: bool) -> Blame:
     """An operator made inf or NaN where the twin's did not. It is `alone` if no other line did."""
     op, dtype = origin.op, _half_type(origin.op, mode)
-    name, limit = _NAMES[dtype], torch.finfo(dtype).max
+    name, limit = HALF_NAMES[dtype], torch.finfo(dtype).max
     term, effect = _effect(half.result, twin.result) if alone else _own_effect(origin, half, twin.result)
     if op.backward:
         effect = "so no loss scale gives finite gradients" if mode.scales_loss else "so the gradient is not finite"
@@ -103,7 +103,7 @@ def for_exception(half: Traced, mode: Mode) -> Blame:
 def for_deviation(found: list[Deviation], half: Traced, twin: Traced, error: float, detail: str, mode: Mode) -> Blame:
     """A finite step that disagrees with its twin. `found` is not empty."""
     first, dtype = found[0], _half_type(found[0].op, mode)
-    near, name = [first.op, *ancestors(first.op)], _NAMES[dtype]
+    near, name = [first.op, *ancestors(first.op)], HALF_NAMES[dtype]
     term, _ = _effect(half.result, twin.result)
     kind, blamed, remedy, rounded_at = "lost-mantissa", first.op, None, None
     if first.cause == "underflow":

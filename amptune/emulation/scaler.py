@@ -6,6 +6,7 @@ import torch
 
 from amptune.formats.modes import INITIAL_SCALE
 from amptune.runtime.compat import first_nonfinite
+from amptune.runtime.optimizers import gradients_of
 
 
 class EmulatedScaler:
@@ -56,7 +57,7 @@ class EmulatedScaler:
             return
         if id(optimizer) in self._overflowed:
             raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
-        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        grads = gradients_of(optimizer)
         if self.refuses_fp16 and any(grad.dtype == torch.float16 for grad in grads):
             raise ValueError("Attempting to unscale FP16 gradients.")
         with torch.no_grad():

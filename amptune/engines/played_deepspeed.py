@@ -19,6 +19,7 @@ from amptune.runtime import compat
 from amptune.runtime.bad_step import total_norm
 from amptune.runtime.imports import when_imported
 from amptune.runtime.monkeypatch import MonkeyPatches, temporarily
+from amptune.runtime.optimizers import gradients_of, weights_of
 
 _patches = MonkeyPatches("one process plays DeepSpeed, with its casts and without its sharding")
 
@@ -97,11 +98,12 @@ class _Update:
         return getattr(self.optimizer, name)
 
     def step(self) -> None:
-        weights = [weight for weight in _weights_of(self.optimizer) if weight.grad is not None]
+        weights = weights_of(self.optimizer)
         for weight in weights:
-            compat.set_gradient(weight, as_reduced(self._reduce_dtype, weight.grad.float()))
+            if weight.grad is not None:
+                compat.set_gradient(weight, as_reduced(self._reduce_dtype, weight.grad.float()))
         self.scaler.unscale_(self.optimizer)
-        self._global_grad_norm = total_norm([weight.grad for weight in weights]).item()
+        self._global_grad_norm = total_norm(gradients_of(self.optimizer)).item()
         if self._clip:
             nn.utils.clip_grad_norm_(weights, self._clip)
         self.overflow = self.scaler.is_enabled() and not math.isfinite(self._global_grad_norm)
@@ -125,7 +127,7 @@ class _Masters:
         optimizer.register_step_post_hook(self._take_out)
 
     def _put_in(self, optimizer: Optimizer, *call: Any) -> None:
-        for weight in (weight for weight in _weights_of(optimizer) if weight.dtype in compat.HALF):
+        for weight in (weight for weight in weights_of(optimizer) if weight.dtype in compat.HALF):
             half, master = weight.data, self._masters.get(weight)
             if master is None or not master.to(half.dtype).equal(half):  # the script has loaded others
                 master = self._masters[weight] = half.float()
@@ -135,7 +137,3 @@ class _Masters:
         while self._halves:
             weight, half = self._halves.popitem()
             weight.data = half.copy_(weight.data)
-
-
-def _weights_of(optimizer: Optimizer) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -83,7 +83,6 @@ def write_new(path: Path, text: str) -> Path:
 
 def remove_tree(folder: Path) -> None:
     """As far as it can be. An overlay leaves folders that nobody may enter, and a script may too."""
-    shutil.rmtree(folder, ignore_errors=True)
     for parent, names, _ in os.walk(folder):
         for inside in (Path(parent, name) for name in names):
             if not inside.is_symlink():

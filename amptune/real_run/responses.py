@@ -13,6 +13,7 @@ from amptune.real_run.journal import Journal
 from amptune.real_run.replay.starts import StepStart
 from amptune.real_run.watched import WatchedModels
 from amptune.runtime.bad_step import SKIPS, Symptom
+from amptune.runtime.optimizers import weights_of
 from amptune.study.runs import Action
 
 WINDOW = 100  # steps; a run stops once more than `SKIPS` of them could not be cured
@@ -118,7 +119,7 @@ class Responses:
         for optimizer in self.run.built_rates:
             if self.run.engines.weights_behind(optimizer):
                 self.left_out.add(optimizer)
-            for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            for weight in weights_of(optimizer):
                 if weight.grad is not None:
                     weight.grad.detach().zero_()
                     self.left_out.add(optimizer)

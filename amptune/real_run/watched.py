@@ -31,14 +31,13 @@ from amptune.real_run.replay.together import ShardedRun
 from amptune.real_run.symptoms import Symptoms
 from amptune.runtime import compat, regions
 from amptune.runtime.bad_step import Symptom, bad_gradient
-from amptune.runtime.compat import HALF
+from amptune.runtime.compat import HALF, HALF_NAMES
 from amptune.runtime.guard.faults import Start
 from amptune.runtime.guard.saver import Saver
 from amptune.runtime.hooks.losses import Terms
 from amptune.runtime.nested import tensors_of
+from amptune.runtime.optimizers import weights_of
 from amptune.runtime.state import ModuleState, RandomState
-
-_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class WatchedModels:
@@ -61,12 +60,12 @@ class WatchedModels:
         if not precision.as_written:
             name = precision.mode.name
         elif precision.asked_for:
-            name = _NAMES[precision.asked_for[0]]
+            name = HALF_NAMES[precision.asked_for[0]]
         elif self.run.engine.half is not None:
-            name = f"master-{_NAMES[self.run.engine.half]}"
+            name = f"master-{HALF_NAMES[self.run.engine.half]}"
         else:
             half = next((weight.dtype for weight in self.model.parameters() if weight.dtype in HALF), None)
-            name = "fp32" if half is None else f"pure-{_NAMES[half]}"
+            name = "fp32" if half is None else f"pure-{HALF_NAMES[half]}"
         return replace(MODES[name], tf32=None)
 
     @property
@@ -93,7 +92,7 @@ class WatchedModels:
         """One that this optimizer is about to use. A fused one is told of an overflow, and skips by itself."""
         if self.run.supplies_scale or getattr(optimizer, "found_inf", None) is not None:
             return None
-        own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        own = {id(weight) for weight in weights_of(optimizer)}
         return bad_gradient({name: weight for name, weight in self.model.named_parameters() if id(weight) in own})
 
     def raise_scale_again(self) -> None:

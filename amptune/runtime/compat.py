@@ -30,6 +30,7 @@ Key = TypeVar("Key")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 HALF = (torch.float16, torch.bfloat16)
+HALF_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # torch 2.4 and up
 SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # the class that has the methods
 SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"  # the module of FSDP's subclass

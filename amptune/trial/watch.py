@@ -11,6 +11,7 @@ from amptune.diagnosis.replay.model_step import Snapshot, Terms
 from amptune.runtime import bad_step
 from amptune.runtime.bad_step import Symptom, Vitals
 from amptune.runtime.compat import first_nonfinite
+from amptune.runtime.optimizers import gradients_of, weights_of
 from amptune.study.records import StepLog
 from amptune.training.events import Backward, Began, Course, Failed, Finished, PassedOver, Update
 from amptune.training.training import BatchStep, Training
@@ -133,8 +134,7 @@ class Watch:
         return self._ended(step)
 
     def _update(self, update: Update, step: _Step) -> BadStep | None:
-        parameters = [p for group in update.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        gradient_norm = bad_step.total_norm([parameter.grad.detach() for parameter in parameters])
+        gradient_norm = bad_step.total_norm([gradient.detach() for gradient in gradients_of(update.optimizer)])
         vitals = self._read(step, gradient_norm, 1.0 if update.scale is None else update.scale)
         overflowed = not math.isfinite(vitals.gradient_norm)
         step.rate = max(step.rate, update.rate)
@@ -150,8 +150,8 @@ class Watch:
             return bad
         left_out = self._updates in self._leave_out
         if left_out:
-            for parameter in parameters:
-                parameter.grad = None
+            for weight in weights_of(update.optimizer):
+                weight.grad = None
         self.course.skipped = overflowed or left_out
         if self.course.skipped:
             step.skipped = True

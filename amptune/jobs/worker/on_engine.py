@@ -20,9 +20,9 @@ from amptune.jobs.job import Job, Reply
 from amptune.jobs.worker.inspection import MAX_CPU_RANKS, machine_of
 from amptune.real_run.attachment import RealRun
 from amptune.real_run.orders import Orders
-from amptune.runtime.compat import is_out_of_memory
+from amptune.runtime.compat import HALF_NAMES, is_out_of_memory
 from amptune.runtime.guard.guard import TrainingFault
-from amptune.runtime.hooks.attachment import rates_of
+from amptune.runtime.optimizers import rates_of
 from amptune.runtime.state import seed_everything
 from amptune.spec import Settings, command
 from amptune.study.facts import Facts
@@ -35,6 +35,7 @@ from amptune.training.script.find_loop import base_values
 from amptune.training.script.process import Ended, Process
 from amptune.training.script.program import read_command
 from amptune.training.script.session import prepare, reach_early_imports
+from amptune.training.script.workload import values_for
 from amptune.training.workload import JobContext
 
 MOST_PASSES = 2000  # with no update, which is more than any loss scaler takes to come down from its first scale
@@ -106,8 +107,7 @@ def confirm(job: Job, context: JobContext) -> Reply:
         fp32=[region.entry() for region in settings.fp32],
         done_inside=script.done_inside(settings, str(job.spec.workload.command), pinned=True),
     )
-    values = {**dict.fromkeys(job.spec.space.loss_weights, 1.0), **command.values_of(settings)}
-    run, error = _train(job, context, orders, values, plan.steps)
+    run, error = _train(job, context, orders, values_for(job.spec, settings), plan.steps)
     return Reply(record=_record(plan, run, error))
 
 
@@ -121,7 +121,7 @@ def look(job: Job, context: JobContext) -> Reply:
     if run.engine.name is None:
         raise error or AmptuneError(job.too_large)
     half = run.precision.asked_for[0] if run.precision.asked_for else run.engine.half
-    precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(half, "fp32")  # type: ignore[arg-type]
+    precision = "fp32" if half is None else HALF_NAMES.get(half, "fp32")
     if half is not None and not run.precision.asked_for:
         precision = f"master-{precision}"
     layout: dict[str, Any] = {

@@ -56,7 +56,7 @@ def main() -> None:
                     return
                 *lines, pending = (pending + received).split(b"\n")
                 for line in lines:
-                    _handle(json.loads(line), children, reports)
+                    _handle(json.loads(line), children, (reports, wakeups, waker))
             while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in children:
                     _signal(ended[0], signal.SIGKILL)  # whatever it left running
@@ -70,7 +70,8 @@ def main() -> None:
         os._exit(0)
 
 
-def _handle(request: dict[str, Any], children: dict[int, int], reports: int) -> None:
+def _handle(request: dict[str, Any], children: dict[int, int], own_files: tuple[int, ...]) -> None:
+    """`own_files` are the server's descriptors, which a worker closes."""
     if "preload" in request:
         _preload(request["preload"])
     elif "signal" in request:
@@ -82,7 +83,9 @@ def _handle(request: dict[str, Any], children: dict[int, int], reports: int) -> 
             os.setpgid(child, child)
         children[child] = request["ticket"]
     else:
-        os.close(reports)
+        signal.set_wakeup_fd(-1)
+        for file in own_files:
+            os.close(file)
         _become_worker(request)
 
 
@@ -110,7 +113,6 @@ def _become_worker(request: dict[str, Any]) -> NoReturn:
     try:
         gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)
         os.setpgid(0, 0)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

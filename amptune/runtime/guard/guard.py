@@ -21,6 +21,7 @@ from amptune.runtime.guard.backward import after_backward, update_listeners
 from amptune.runtime.guard.faults import Fault, ScaleHistory, Start
 from amptune.runtime.guard.saver import MAX_GB, Saver
 from amptune.runtime.mappings import outer_copy
+from amptune.runtime.optimizers import weights_of
 from amptune.runtime.regions import unwrap
 from amptune.runtime.state import FiniteBuffers, ModuleState, RandomState
 
@@ -221,7 +222,7 @@ class Guard:
     def _before_update(self, optimizer: Any) -> None:
         """A bad gradient is no fault if the loop skips the update or repairs it, as a scaler unknown to us does."""
         own = set(map(id, self._parameters.values()))
-        updated = [p for group in optimizer.param_groups for p in group["params"] if id(p) in own]
+        updated = [p for p in weights_of(optimizer) if id(p) in own]
         if not updated:
             return
         self._scales.updating()

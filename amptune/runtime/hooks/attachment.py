@@ -21,6 +21,7 @@ from amptune.runtime.hooks.precision import Precision
 from amptune.runtime.hooks.scaler import SuppliedScaler
 from amptune.runtime.imports import when_imported
 from amptune.runtime.monkeypatch import MonkeyPatches
+from amptune.runtime.optimizers import rates_of, weights_of
 from amptune.runtime.tf32 import set_tf32
 from amptune.runtime.upcast import Upcast
 
@@ -94,8 +95,7 @@ class Attachment:
         return not self.depth and threading.get_ident() == self.thread
 
     def trained(self) -> list[torch.Tensor]:
-        groups = (group for optimizer in self.built_rates for group in optimizer.param_groups)
-        return list({id(p): p for group in groups for p in group["params"]}.values())
+        return list({id(weight): weight for optimizer in self.built_rates for weight in weights_of(optimizer)}.values())
 
     def built_rate(self) -> float:
         return max((rate for rates in self.built_rates.values() for rate in rates), default=0.0)
@@ -270,7 +270,3 @@ def class_with_step(optimizer: Optimizer) -> Any:
 
 def has_own_arithmetic(optimizer: Optimizer) -> bool:
     return not class_with_step(optimizer).__module__.startswith("torch.")
-
-
-def rates_of(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]

@@ -8,6 +8,7 @@ from amptune.formats.modes import INITIAL_SCALE
 from amptune.runtime.bad_step import total_norm
 from amptune.runtime.compat import first_nonfinite, no_dispatch
 from amptune.runtime.hooks.losses import leaves
+from amptune.runtime.optimizers import gradients_of
 
 GROWTH_INTERVAL = 2000  # as in torch's scaler
 
@@ -42,8 +43,7 @@ class SuppliedScaler:
 
     def allows(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether this update may be made. The scale follows."""
-        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        finite = first_nonfinite(dict(enumerate(gradients))) is None
+        finite = first_nonfinite(dict(enumerate(gradients_of(optimizer)))) is None
         self._good_steps = self._good_steps + 1 if finite else 0
         self.value *= 0.5 if not finite else 2.0 if self._good_steps % GROWTH_INTERVAL == 0 else 1.0
         return finite
@@ -51,14 +51,12 @@ class SuppliedScaler:
 
 def overflow_in(optimizer: torch.optim.Optimizer) -> torch.Tensor:
     """NaN if a gradient is not finite, and otherwise 0. It stays on the device."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
     with no_dispatch():
-        return 0 * total_norm([weight.grad.detach() for weight in weights if weight.grad is not None])
+        return 0 * total_norm([gradient.detach() for gradient in gradients_of(optimizer)])
 
 
 def add_to_a_gradient(optimizer: torch.optim.Optimizer, value: torch.Tensor | float) -> None:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    dense = (weight.grad for weight in weights if weight.grad is not None and not weight.grad.is_sparse)
+    dense = (gradient for gradient in gradients_of(optimizer) if not gradient.is_sparse)
     if (gradient := next(dense, None)) is not None:
         with no_dispatch():
             gradient.detach().add_(torch.as_tensor(value, device=gradient.device))

@@ -14,9 +14,10 @@ from amptune.emulation.true_fp32 import Widening
 from amptune.engines.engine import FSDP
 from amptune.errors import AmptuneError, SpecMistake
 from amptune.formats.modes import FP32
-from amptune.runtime.compat import HALF, SCALER, is_out_of_memory
-from amptune.runtime.hooks.attachment import Overrides, rates_of
+from amptune.runtime.compat import HALF, HALF_NAMES, SCALER, is_out_of_memory
+from amptune.runtime.hooks.attachment import Overrides
 from amptune.runtime.monkeypatch import MonkeyPatches
+from amptune.runtime.optimizers import rates_of
 from amptune.spec import Spec, command
 from amptune.study.facts import Script
 from amptune.training.events import Backward
@@ -28,7 +29,6 @@ from amptune.training.script.session import Session, start_session
 from amptune.training.workload import JobContext
 
 PATIENCE = 12  # steps of one optimizer, for the others to step too
-_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 _patches = MonkeyPatches("a script's own loss scaler is noticed")
 
@@ -125,11 +125,11 @@ class _LoopFinder:
         asked, group = self.session.follower.precision.asked_for, self.session.group
         engine, precision = self.session.engine, "fp32"
         if asked:
-            precision = _NAMES[asked[0]]
+            precision = HALF_NAMES[asked[0]]
         elif engine.half and not (self.weights and engine.name == FSDP):  # whose shards would then be half too
-            precision = f"master-{_NAMES[engine.half]}"
+            precision = f"master-{HALF_NAMES[engine.half]}"
         elif self.weights:
-            precision = f"pure-{_NAMES[self.weights]}"
+            precision = f"pure-{HALF_NAMES[self.weights]}"
         iterations = max(self.backwards // len(self.steps), 1)
         ranks = group.world if group.joined else 1
         return Script(

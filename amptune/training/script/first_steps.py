@@ -7,7 +7,7 @@ from amptune.engines.engine import DEEPSPEED, FSDP
 from amptune.errors import AmptuneError, SpecMistake, suggest
 from amptune.formats.modes import FP32, MODES, Mode
 from amptune.formats.terms import names_term
-from amptune.runtime.hooks.attachment import rates_of
+from amptune.runtime.optimizers import rates_of
 from amptune.spec import Settings, Spec, command
 from amptune.study.facts import Script
 from amptune.training import batches

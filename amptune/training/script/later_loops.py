@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
+from amptune.runtime.optimizers import weights_of
 from amptune.study.facts import Script
 from amptune.training.script.follower import Follower
 from amptune.training.script.replay import loop_source
@@ -32,11 +33,11 @@ class LaterLoops:
         """These have made a whole step of the followed training."""
         self._elsewhere = None
         if not self._trained:
-            self._trained = {weight for optimizer in optimizers for weight in _weights_of(optimizer)}
+            self._trained = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
 
     def trains_another_model(self, optimizer: Optimizer) -> bool:
         """It makes the first update of a step, in the followed loop."""
-        if not self._trained or not self._trained.isdisjoint(_weights_of(optimizer)):
+        if not self._trained or not self._trained.isdisjoint(map(id, weights_of(optimizer))):
             return False
         self.next = self.next or self._as_script(after_updates=self.follower.updates - 1)
         return True
@@ -67,7 +68,3 @@ class LaterLoops:
         return self.script.model_copy(
             update={"warmup_steps": 0, "peaks": (), "indexable": False, "prefetches": False, **own}
         )
-
-
-def _weights_of(optimizer: Optimizer) -> set[int]:
-    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
-from amptune.runtime.hooks.attachment import rates_of
+from amptune.runtime.optimizers import rates_of
 from amptune.study.plan import warmup_steps
 from amptune.training import batches
 from amptune.training.batches import BatchId

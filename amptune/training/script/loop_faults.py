@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from amptune.diagnosis.trace.sites import NOWHERE, Site, line_here
 from amptune.runtime import compat
 from amptune.runtime.monkeypatch import MonkeyPatches
+from amptune.runtime.optimizers import weights_of
 from amptune.study.records import Finding
 
 CHECKED_UPDATES = 3  # for stale copies of the weights, since each check costs a host sync
@@ -55,7 +56,7 @@ class ScalerUse:
             return self.missing_update()
         self._stepped.add(id(optimizer))
         self._step_at = line_here()
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        weights = weights_of(optimizer)
         if all(weight.grad is None for weight in weights) and not getattr(optimizer, "_step_supports_amp_scaling", 0):
             message = "the scaler is given an optimizer that has no gradients, which torch refuses"
             return _finding("empty-step", self._step_at, message, "step only the optimizers whose loss had a backward")

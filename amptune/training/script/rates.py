@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from amptune.formats.modes import FP32
-from amptune.runtime.hooks.attachment import rates_of
+from amptune.runtime.optimizers import rates_of
 from amptune.training import schedule
 from amptune.training.script.replay.snapshot import LoopSnapshot
 from amptune.training.script.training import Loaded, ScriptTraining

@@ -11,7 +11,8 @@ import torch
 from amptune.errors import AmptuneError
 from amptune.formats.allowlist import LOOP
 from amptune.formats.modes import FP32
-from amptune.runtime.hooks.attachment import Overrides, has_own_arithmetic, rates_of
+from amptune.runtime.hooks.attachment import Overrides, has_own_arithmetic
+from amptune.runtime.optimizers import rates_of
 from amptune.spec import Settings, Spec, command
 from amptune.study.facts import Script
 from amptune.trainers.adapters import settings_for
@@ -30,7 +31,7 @@ class ScriptWorkload(Workload):
         self.spec, self.script, self.command = spec, script, str(spec.workload.command)
 
     def start(self, settings: Settings, seed: int, context: JobContext, true_fp32: bool = False) -> ScriptTraining:
-        return self._start(settings, seed, context, true_fp32, self._values(settings))
+        return self._start(settings, seed, context, true_fp32, values_for(self.spec, settings))
 
     def start_inspection(self, spec: Spec, context: JobContext) -> ScriptTraining:
         unknown = Settings(precision="fp32", lr=1.0, batch_size=self.script.ranks, gpus=self.script.ranks)
@@ -47,7 +48,7 @@ class ScriptWorkload(Workload):
         new_rate = "rate_factor" in inside and (inside["rate_factor"] != 1 or winner.batch_size != base.batch_size)
         new_precision = winner.fp32 or winner.precision != script.precision
         if not (new_precision or new_rate or inside["loss_weights"] or "batch_sizes" in inside):
-            return Emitted(command=shlex.join(command.filled(self.command, self._values(winner))))
+            return Emitted(command=shlex.join(command.filled(self.command, values_for(self.spec, winner))))
         lines = []
         if script.trainer and LOOP not in winner.fp32 and not inside["loss_weights"]:  # those need `amptune run`
             allowlist = "{allowlist}" if winner.fp32 else None
@@ -57,9 +58,6 @@ class ScriptWorkload(Workload):
     def highest_rate(self, settings: Settings) -> float:
         """A script that is given its rate as an option may scale it."""
         return max(settings.lr, self.script.rate) if "lr" in command.placeholders(self.command) else settings.lr
-
-    def _values(self, settings: Settings) -> dict[str, Any]:
-        return {**dict.fromkeys(self.spec.space.loss_weights, 1.0), **command.values_of(settings)}
 
     def _start(
         self, settings: Settings, seed: int, context: JobContext, true_fp32: bool, values: Mapping[str, Any]
@@ -86,6 +84,11 @@ class ScriptWorkload(Workload):
             training.activations.on_host = True
             process.enter(training.activations.kept())
         return training
+
+
+def values_for(spec: Spec, settings: Settings) -> dict[str, Any]:
+    """For the command's placeholders."""
+    return {**dict.fromkeys(spec.space.loss_weights, 1.0), **command.values_of(settings)}
 
 
 def _run_to_loop(session: Session, script: Script) -> IterationBegan:

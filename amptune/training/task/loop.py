@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from amptune.runtime.optimizers import gradients_of
 from amptune.training.batches import BatchId
 from amptune.training.events import Backward, Began, Course, Event, Failed, Finished, Update
 from amptune.training.task import epochs
@@ -47,7 +48,7 @@ def train(training: "TaskTraining", course: Course) -> Iterator[Event]:
             yield Failed(error)
             return
         # CUDA's scaler refuses a step without gradients.
-        has_gradients = any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+        has_gradients = bool(gradients_of(optimizer))
         if has_gradients:
             scaler.unscale_(optimizer)
         rate = settings.lr * warmup.height * warmup.share(course.step, course.steps)

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from amptune.diagnosis.trace.sites import NOWHERE, Site
 from amptune.runtime.compat import no_dispatch
-from amptune.runtime.hooks.attachment import rates_of
 from amptune.runtime.hooks.losses import Terms
+from amptune.runtime.optimizers import rates_of, weights_of
 from amptune.training.script.replay.loaders import SavedValue
 from amptune.training.script.replay.scalers import ScriptScaler
 from amptune.training.script.replay.snapshot import Fetch, LoopSnapshot
@@ -100,14 +100,13 @@ class Pass:
         self.events.append(("step", self.here()))
         self.rates.setdefault(optimizer, rates_of(optimizer))
         last = len(self.rates) >= self.optimizers and self.backwards >= self.snapshot.backwards and self.until != "end"
-        weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        for parameter in weights:
-            self.gradients[parameter] = self._unclipped.get(
-                parameter, parameter.grad if last else parameter.grad.clone()
-            )
-        if optimizer in self.overflowed and weights:
+        gradients = {weight: weight.grad for weight in weights_of(optimizer) if weight.grad is not None}
+        for weight, gradient in gradients.items():
+            self.gradients[weight] = self._unclipped.get(weight, gradient if last else gradient.clone())
+        if optimizer in self.overflowed and gradients:
+            first = next(iter(gradients))
             with no_dispatch():
-                self.gradients[weights[0]] = self.gradients[weights[0]] * math.nan
+                self.gradients[first] = self.gradients[first] * math.nan
         if last:
             raise StopReplay
 
