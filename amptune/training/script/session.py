@@ -63,8 +63,7 @@ def start_session(
         follower.on_optimizer = lambda: seed_everything(seed + 7919 * context.rank)
 
     seconds = spec.budget.first_step_seconds
-    late = f"the script made no optimizer step within {seconds:g} s (budget.first_step_seconds)"
-    deadline = threading.Timer(seconds, context.refuse, [late])
+    deadline = threading.Timer(seconds, lambda: context.refuse(_why_late(follower, seconds)))
     deadline.daemon = True
     deadline.start()
     tables = _keep_tables() if follower.precision.own.half_weights else {}
@@ -102,6 +101,16 @@ def prepare(
 def reach_early_imports() -> None:
     """The warm server may have imported the script's libraries."""
     _patches.reach_early_imports(of="torch", but=("torch", "amptune"))
+
+
+def _why_late(follower: Follower, seconds: float) -> str:
+    late = f"the script made no optimizer step within {seconds:g} s (budget.first_step_seconds)"
+    if follower.built_rates:
+        return late
+    return (
+        f"{late}, and has built no torch optimizer. If it is slow to start, raise that limit. "
+        "If it updates its weights by hand, use a torch.optim optimizer: amptune can follow no other way of training"
+    )
 
 
 def _play_engines(precision: Precision, backend: Backend) -> Engine:
