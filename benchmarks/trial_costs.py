@@ -13,6 +13,7 @@ import torch
 import amptune
 from amptune.commands.workload import inspect
 from amptune.diagnosis import probe
+from amptune.diagnosis.replay.weights import Weights
 from amptune.emulation.backend import Backend
 from amptune.jobs.job import Job
 from amptune.jobs.launchers.local import LocalLauncher
@@ -56,6 +57,7 @@ def train_in_fp32(spec_file: Path) -> tuple[float, float]:
 def diagnose(spec: Path, facts: Facts | None = None) -> tuple[float, int, int, int]:
     """The peak memory, the replays that the search for regions took, the faults, and the modules."""
     keep_freed_memory()
+    Weights.lends = True  # as in a job
     live, replays = plain.live_task(spec), []
     plan = Plan(
         stage="allowlist",
