@@ -1,5 +1,6 @@
 """A training's speed as its user will meet it: with their loader's workers, and the time spent waiting for them."""
 
+import os
 import statistics
 from dataclasses import dataclass, field
 
@@ -11,6 +12,13 @@ PREFETCHED = 2  # batches a worker, as in torch's DataLoader
 class Pace:
     workers: int
     steps: list[tuple[float, float]] = field(default_factory=list)  # seconds in all, and of those waiting for data
+    foreseen: list[float] = field(default_factory=list)  # the seconds of later steps, going by each of these
+
+    def note(self, seconds: float, waited: float, before: os.times_result, after: os.times_result) -> None:
+        """In a process's first steps the kernel is handing out memory, which can double their time and then ends."""
+        self.steps.append((seconds, waited))
+        own, kernels = after.user - before.user, after.system - before.system
+        self.foreseen.append(seconds * own / (own + kernels) if own else seconds)
 
     def timed(self) -> list[tuple[float, float]]:
         """Batches that were loaded ahead during the first steps would hide a slow loader."""

@@ -1,6 +1,7 @@
 """Watch a training's events for a bad step. Watching only reads, so the training stays bit-identical."""
 
 import math
+import os
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
@@ -54,6 +55,7 @@ class _Step:
     scale: float | None = None
     skipped: bool = False
     passed_over: bool = False
+    cpu_before: os.times_result = field(default_factory=os.times)
 
 
 class Watch:
@@ -182,7 +184,7 @@ class Watch:
         number = self.number
         self._log(step)
         if finished.seconds is not None and not step.skipped:
-            self.pace.steps.append((finished.seconds, finished.waited))
+            self.pace.note(finished.seconds, finished.waited, step.cpu_before, os.times())
         if collapse := self._skips.observe(step.skipped, step.scale or 1.0, moves=step.rate > 0):
             return self._bad(collapse, step.batches)
         suspect = self._suspect(step)

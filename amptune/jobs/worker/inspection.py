@@ -108,7 +108,7 @@ def _first_steps(workload: Workload, training: Training, job: Job) -> FirstSteps
             raise bad.error
     training.prepare_replays([step.batch for step in bad.steps] if bad else ())
     first = workload.first_steps(training, job.spec, every_term)
-    first.step_seconds = min((seconds for seconds, _ in watch.pace.steps), default=first.step_seconds)
+    first.step_seconds = min(watch.pace.foreseen, default=first.step_seconds)
     return first
 
 
