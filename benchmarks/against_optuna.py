@@ -6,6 +6,7 @@ or at twenty times amptune's time, and confirms its best as amptune does.
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,6 +44,10 @@ def measure(spec_file: Path, subject: subjects.Subject) -> Iterator[tuple[str, s
     result = amptune.search(spec_file, spec_file.parent / "study")
     ours = time.monotonic() - began
     yield "amptune", f"{result.status} in {ours:.0f} s, half share {result.half_share:.3f}"
+    stages = Counter[str]()
+    for record in StudyFolder(spec_file.parent / "study").trials():
+        stages[record.stage] += record.seconds
+    yield "where its time goes", ", ".join(f"{stage} {seconds / ours:.0%}" for stage, seconds in stages.most_common())
 
     spec, facts = load_spec(spec_file)[0], StudyFolder(spec_file.parent / "study").manifest().facts
     choices, supervisor = switches(plain.live_task(spec_file).model), Supervisor(ColdLauncher())

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -75,6 +76,20 @@ def allowlist_cost(spec: Path, region: Region) -> float:
         regions.remove(live.model)
 
 
+def seconds_by_operator(steps: Iterator, count: int) -> Counter[str]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in itertools.islice(steps, count):
+            pass
+    return Counter({event.key: event.self_cpu_time_total / 1e6 for event in profile.key_averages()})
+
+
+def top_of_profile(subject: Iterator, reference: Iterator, count: int) -> str:
+    """The operators whose own time grows most, as shares of the reference's step. The profiler slows Python's dispatch."""
+    theirs = seconds_by_operator(reference, count)
+    added = seconds_by_operator(subject, count) - theirs
+    return ", ".join(f"{name} {seconds / theirs.total():.0%}" for name, seconds in added.most_common(4))
+
+
 def measure(spec: Path, subject: subjects.Subject) -> Iterator[tuple[str, str]]:
     def fp32() -> Iterator:
         return plain.losses(plain.live_task(spec, precision="fp32"))
@@ -86,7 +101,9 @@ def measure(spec: Path, subject: subjects.Subject) -> Iterator[tuple[str, str]]:
         yield "health checks", f"{ratio((training.advance() for _ in itertools.count()), fp32()) - 1:+.1%}"
         yield "allowlist", f"{allowlist_cost(spec, subject.cure):.2%}"
     half = plain.losses(plain.live_task(spec, precision="fp16", fp32=(subject.cure,) if subject.cure else ()))
-    yield "emulated fp16 step over fp32", f"{ratio(half, fp32(), 2 if subject.slow else 10):.2f}"
+    full, count = fp32(), 2 if subject.slow else 10
+    yield "emulated fp16 step over fp32", f"{ratio(half, full, count):.2f}"
+    yield "what the emulation adds", top_of_profile(half, full, count)
 
 
 if __name__ == "__main__":
