@@ -40,16 +40,17 @@ def switches(model: nn.Module) -> dict[str, list[Region]]:
 
 
 def measure(spec_file: Path, subject: subjects.Subject) -> Iterator[tuple[str, str]]:
+    folder = StudyFolder(spec_file.parent / "study")
     began = time.monotonic()
-    result = amptune.search(spec_file, spec_file.parent / "study")
+    result = amptune.search(spec_file, folder.path)
     ours = time.monotonic() - began
     yield "amptune", f"{result.status} in {ours:.0f} s, half share {result.half_share:.3f}"
     stages = Counter[str]()
-    for record in StudyFolder(spec_file.parent / "study").trials():
+    for record in folder.trials():
         stages[record.stage] += record.seconds
     yield "where its time goes", ", ".join(f"{stage} {seconds / ours:.0%}" for stage, seconds in stages.most_common())
 
-    spec, facts = load_spec(spec_file)[0], StudyFolder(spec_file.parent / "study").manifest().facts
+    spec, facts = load_spec(spec_file)[0], folder.manifest().facts
     choices, supervisor = switches(plain.live_task(spec_file).model), Supervisor(ColdLauncher())
     passed: list[tuple[float, TrialRecord]] = []
 
